@@ -1,0 +1,155 @@
+"""`prepare_optimizer`, and the optimizer that it returns."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from anyshard._kernel import clipping, optimizer_state, stray_optimizers
+from anyshard._kernel.binding import Bound, bind
+from anyshard._kernel.config import require
+from anyshard._kernel.errors import ConfigError, UnsupportedError
+from anyshard._kernel.facade import Facade, StateScope
+from anyshard._kernel.loss_scale import LossScale
+from anyshard._kernel.registry import get_facade
+from anyshard._kernel.watcher import weakly
+from anyshard._kernel.world import active_world
+
+
+class PreparedOptimizer(Optimizer):
+    """Steps the user's optimizer on this rank's pieces. Groups and hooks are the original's."""
+
+    def __init__(self, original: Optimizer, bound: Bound, facades: list[Facade]) -> None:
+        self.step_skipped = False
+        """Whether the last `step` met a non-finite gradient, and so changed nothing."""
+        self._original, self._bound, self._facades = original, bound, facades
+        self._modules = [facade._link.module() for facade in facades]
+        self._members = bound.members()
+        scales = [session.loss_scale for session, _ in self._members if session.loss_scale]
+        self._loss_scale: LossScale | None = scales[0] if scales else None
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_original", "_bound"):
+            raise AttributeError(name)
+        return getattr(self._bound.local if name == "state" else self._original, name)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._require_usable("step")
+        if self._loss_scale is not None and not all(
+            name in session.ledger.clipped_at for session, names in self._members for name in names
+        ):
+            clipping.clip_grad_norm(self._members, float("inf"), 2.0)
+        ready = {session: (session.gradients(), session.used()) for session, _ in self._members}
+        self.step_skipped = self._met_non_finite_norm()
+        if self._loss_scale is not None:
+            self._loss_scale.update(self.step_skipped)
+        # Schedulers warn unless they have seen their optimizer step.
+        vars(self._original)["_opt_called"] = True
+        if not self.step_skipped:
+            self._apply(ready)
+        return loss
+
+    def _apply(self, ready: Mapping[Any, Any]) -> None:
+        bound = self._bound
+        with ExitStack() as stack:
+            stack.enter_context(stray_optimizers.prepared_step())
+            for session, names in self._members if not bound.engine_runs_it else ():
+                stack.enter_context(session.writing("step", ready[session][1] or names))
+            fed = []
+            for stepped in bound.parameters.values():
+                gradients, used = ready[stepped.session]
+                holder, name = stepped.holder, stepped.shard.name
+                if used is not None and name not in used:
+                    holder.grad = None
+                elif stepped.fed and holder.numel() and (gradient := gradients.get(name)) is not None:
+                    holder.grad = gradient.to(holder)
+                    fed.append(holder)
+            try:
+                bound.step()
+            finally:
+                for holder in fed:
+                    holder.grad = None
+
+    def _met_non_finite_norm(self) -> bool:
+        norms = {
+            id(norm): norm
+            for session, names in self._members
+            for name in names
+            if (norm := session.ledger.clipped_at.pop(name, None)) is not None
+        }
+        return bool(norms) and not bool(torch.stack(list(norms.values())).isfinite().all())
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._require_usable("zero_grad")
+        for session, names in self._members:
+            session.zero_grad(names, set_to_none)
+
+    def clip_grad_norm(self, max_norm: float | None, norm_type: float = 2.0) -> torch.Tensor:
+        """As on the facade, over this optimizer's parameters in all of its modules."""
+        self._require_usable("clip_grad_norm")
+        return clipping.clip_grad_norm(self._members, max_norm, norm_type)
+
+    def state_dict(self, scope: StateScope = "sharded") -> dict[str, Any]:
+        """State and groups by parameter name. Collective, unless `scope` is "sharded"."""
+        self._require_usable(None)
+        return optimizer_state.state_dict(self._bound, scope, self._loss_scale)
+
+    def load_state_dict(self, state: Mapping[str, Any] | None, *, from_rank0: bool = False) -> None:
+        """Collective. Load a state of any scope; a full one may come from any backend."""
+        self._require_usable(None)
+        optimizer_state.load_state_dict(self._bound, state, from_rank0, self._loss_scale)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
+        raise UnsupportedError("Add groups before prepare_optimizer, or prepare a second optimizer.")
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise UnsupportedError("A prepared optimizer cannot be copied or pickled. Use state_dict().")
+
+    def __repr__(self) -> str:
+        return f"Prepared{self._original!r}"
+
+    def _require_usable(self, call: str | None) -> None:
+        for facade in self._facades:
+            facade._link.module()
+        for session, _ in self._members if call else ():
+            session.require_not_summoned(str(call))
+
+
+def prepare_optimizer(
+    optimizer: Optimizer, model: nn.Module | Mapping[str, nn.Module]
+) -> PreparedOptimizer:
+    """Bind a torch optimizer to a wrapped module, or to a dict of them, and return the one to use."""
+    require(isinstance(getattr(optimizer, "param_groups", None), list), "optimizer", "a torch optimizer", type(optimizer))
+    if isinstance(optimizer, PreparedOptimizer):
+        raise ConfigError("This optimizer is prepared already. Use it as it is.")
+    modules = {"": model} if isinstance(model, nn.Module) else model
+    named = isinstance(modules, Mapping) and modules and all(isinstance(key, str) for key in modules)
+    require(bool(named), "model", "a module, or a dict of modules by name", type(model))
+    facades = {prefix: get_facade(module) for prefix, module in modules.items()}
+    if len({id(facade) for facade in facades.values()}) < len(facades):
+        raise ConfigError("The dict has the same module twice. Give each one once.")
+    with stray_optimizers.prepared_step():
+        bound = bind(optimizer, {prefix: facade._scope() for prefix, facade in facades.items()})
+    prepared = PreparedOptimizer(optimizer, bound, list(facades.values()))
+    links = [facade._link for facade in facades.values()]
+    if any(link.owned for link in links):
+        stray_optimizers.retire(optimizer)
+        vars(optimizer)["zero_grad"] = weakly(prepared.zero_grad)
+    world = active_world()
+    if world and world.size > 1 and any(k.owned and not k.backend.communicates for k in links):
+        warnings.warn(
+            f"The backend single never communicates: each of the {world.size} ranks will train "
+            "its own model. Use ddp to train one.",
+            stacklevel=2,
+        )
+    return prepared

@@ -1,0 +1,84 @@
+"""Temporary changes to modules, always undone."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterable, Iterator, MutableMapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+from torch import nn
+
+M = TypeVar("M", bound=nn.Module)
+
+REMOVED: Any = object()
+_HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_state_dict_pre_hooks",
+    "_state_dict_hooks",
+    "_load_state_dict_pre_hooks",
+)
+
+
+@contextmanager
+def replaced(mapping: MutableMapping[Any, Any], key: Any, value: Any) -> Iterator[None]:
+    """Set `mapping[key]`, or with `REMOVED` delete it, for the length of the block."""
+
+    def put(item: Any) -> None:
+        if item is REMOVED:
+            mapping.pop(key, None)
+        else:
+            mapping[key] = item
+
+    before = mapping.get(key, REMOVED)
+    put(value)
+    try:
+        yield
+    finally:
+        put(before)
+
+
+def shadowed(target: object, attribute: str, value: Any) -> AbstractContextManager[None]:
+    """Hide an attribute or method behind `value`, bypassing `nn.Module.__setattr__`."""
+    return replaced(vars(target), attribute, value)
+
+
+@contextmanager
+def hooks_suspended(modules: Iterable[nn.Module], *packages: str) -> Iterator[None]:
+    """Take out the forward and state-dict hooks that were defined in one of `packages`."""
+    taken: list[tuple[dict[int, Any], list[int], dict[int, Any]]] = []
+    for module in modules:
+        for hooks in (getattr(module, table) for table in _HOOK_TABLES):
+            order = list(hooks)
+            theirs = [key for key in order if _package(hooks[key]).startswith(packages)]
+            if theirs:
+                taken.append((hooks, order, {key: hooks.pop(key) for key in theirs}))
+    try:
+        yield
+    finally:
+        for hooks, order, removed in taken:
+            hooks.update(removed)
+            for key in [*order, *(key for key in hooks if key not in order)]:
+                if key in hooks:
+                    hooks[key] = hooks.pop(key)
+
+
+def _package(hook: Any) -> str:
+    function = getattr(hook, "func", None) or getattr(hook, "hook", hook)
+    return getattr(function, "__module__", None) or ""
+
+
+def find_enclosing(module: nn.Module, kind: type[M]) -> M | None:
+    """The largest living module of `kind` that contains `module`.
+
+    Modules do not point to their parents, so this scans the heap. Call it only when sure that
+    there is one.
+    """
+    candidates = [item for item in gc.get_objects() if issubclass(type(item), kind)]
+    around = [
+        candidate
+        for candidate in candidates
+        if "_modules" in vars(candidate) and any(inner is module for inner in candidate.modules())
+    ]
+    return max(around, key=lambda found: sum(1 for _ in found.modules()), default=None)

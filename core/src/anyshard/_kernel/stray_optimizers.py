@@ -1,0 +1,68 @@
+"""Stops an optimizer that was never prepared from stepping in silence on the wrong tensors."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from anyshard._kernel.brackets import eager
+from anyshard._kernel.errors import StateError
+from anyshard._kernel.wrapped_session import WrappedSession
+
+_sessions: weakref.WeakSet[WrappedSession] = weakref.WeakSet()
+_replaced: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+_steps_open = 0
+
+
+def watch(session: WrappedSession) -> None:
+    _install_hook()
+    _sessions.add(session)
+
+
+def retire(original: Optimizer) -> None:
+    """From now on `original` steps only through the prepared optimizer."""
+    _install_hook()
+    _replaced.add(original)
+
+
+@contextmanager
+def prepared_step() -> Iterator[None]:
+    global _steps_open
+    _steps_open += 1
+    try:
+        yield
+    finally:
+        _steps_open -= 1
+
+
+@functools.cache
+def _install_hook() -> None:
+    register_optimizer_step_pre_hook(_before_any_step)
+
+
+@eager
+def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if _steps_open:
+        return
+    if optimizer in _replaced:
+        raise StateError("Step the optimizer that prepare_optimizer returned, not the original.")
+    for session in [session for session in _sessions if not session.closed]:
+        tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        resting = {id(parameter): name for name, parameter in session.parameters.items()}
+        names = [resting.get(id(tensor)) or session.name_of(tensor) for tensor in tensors]
+        mine = {name: tensor for name, tensor in zip(names, tensors, strict=True) if name}
+        if not mine:
+            continue
+        # Whole parameters with true gradients need no preparation, only a finished reduction.
+        if session.loss_scale or any(session.resting[n].data is not t for n, t in mine.items()):
+            raise StateError(
+                f"This optimizer cannot step a {session.backend.name} model as it is. "
+                "Use optimizer = anyshard.prepare_optimizer(optimizer, model)."
+            )
+        session.gradients()

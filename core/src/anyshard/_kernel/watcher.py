@@ -1,0 +1,105 @@
+"""Follows a wrapped module's backward passes, however they were started."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+
+def in_backward() -> bool:
+    """Whether autograd is running, as when a checkpointed forward is recomputed."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def differentiable_tensors(value: Any) -> list[torch.Tensor]:
+    """The tensors that need a gradient in any nest of containers, dataclasses and objects."""
+    return list(_differentiable(value, set(), depth=8))
+
+
+def _differentiable(value: Any, seen: set[int], depth: int) -> Iterator[torch.Tensor]:
+    if id(value) in seen or not depth or isinstance(value, str | int | float | type | nn.Module):
+        return
+    seen.add(id(value))
+    if isinstance(value, torch.Tensor):
+        if value.requires_grad:
+            yield value
+        return
+    if isinstance(value, Mapping):
+        items: Any = value.values()
+    elif isinstance(value, list | tuple | set):
+        items = value
+    else:
+        slots = (getattr(value, name, None) for name in getattr(value, "__slots__", ()))
+        items = [*getattr(value, "__dict__", {}).values(), *slots]
+    for item in items:
+        yield from _differentiable(item, seen, depth - 1)
+
+
+def weakly(method: Callable[..., Any], *bound: Any) -> Callable[..., Any]:
+    """A hook that does not keep the method's object alive: autograd hides cycles from the GC."""
+    reference, function = weakref.ref(method.__self__), method.__func__  # type: ignore[attr-defined]
+
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        target = reference()
+        return None if target is None else function(target, *bound, *args, **kwargs)
+
+    return hook
+
+
+class BackwardWatcher:
+    """Tells listeners when a backward pass reaches the module, gives a gradient, and ends."""
+
+    def __init__(self) -> None:
+        self.syncing = True
+        """False inside `no_sync`."""
+        self.reached: set[str] = set()
+        """The parameters that this pass has given a gradient, on this rank."""
+        self.on_start: list[Callable[[], None]] = []
+        self.on_gradient: list[Callable[[str], None]] = []
+        self.on_end: list[Callable[[], None]] = []
+        """Called after the engine's own autograd callbacks."""
+        self._running = False
+        self._ending = False
+
+    def _watch_parameter(self, name: str, tensor: Any) -> RemovableHandle:
+        hook = weakly(self._arrived, name)
+        register = tensor.register_post_accumulate_grad_hook if tensor.is_leaf else tensor.register_hook
+        handle: RemovableHandle = register(hook)
+        return handle
+
+    def _forget_failed_pass(self) -> None:
+        if not in_backward():
+            self._running = False
+
+    def _start(self) -> None:
+        if self._running:
+            return
+        self.reached = set()
+        for listener in self.on_start:
+            listener()
+        self._running = True
+        engine: Any = torch.autograd.Variable._execution_engine
+        # Queued from a callback, it runs after those that the engine queues during the pass.
+        engine.queue_callback(lambda: engine.queue_callback(self._end))
+
+    def _arrived(self, name: str, _: Any) -> None:
+        if self._ending:
+            return
+        if not self._running:
+            self._start()
+        self.reached.add(name)
+        for listener in self.on_gradient:
+            listener(name)
+
+    def _end(self) -> None:
+        self._ending = True
+        try:
+            for listener in self.on_end:
+                listener()
+        finally:
+            self._running = self._ending = False

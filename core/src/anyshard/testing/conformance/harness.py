@@ -1,0 +1,84 @@
+"""Turns a function that runs on each rank into a pytest test."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pytest
+
+from anyshard._kernel.declarations import Backend
+from anyshard._kernel.discovery import catalog, find_backend
+from anyshard._kernel.errors import UnsupportedError
+from anyshard.testing._ranks import RankError, run_ranks
+
+DEVICE = os.environ.get("ANYSHARD_TEST_DEVICE", "cpu")
+Case = Callable[..., None]
+
+
+def on_ranks(
+    size: int = 2,
+    *,
+    hooks: str = "",
+    needs: str | None = None,
+    applies: Callable[[Backend], bool] = lambda backend: True,
+) -> Callable[[Case], Case]:
+    """Run the case on `size` ranks, or on one if the backend never communicates.
+
+    `hooks` are named on failure. A backend that lacks the feature in `needs` must refuse the case.
+    A parameter called `ranks` overrides `size`.
+    """
+
+    def decorate(case: Case) -> Case:
+        @functools.wraps(case)
+        def test(**arguments: Any) -> None:
+            name = arguments.get("backend")
+            backend = find_backend(name) if name else None
+            count = arguments.get("ranks", size) if backend is None or backend.communicates else 1
+            lacks = backend is not None and needs in backend.lacks
+            call = (case.__module__, case.__name__, arguments, needs if lacks else None)
+            try:
+                run_ranks(_run_case, count, *call, device=DEVICE, preload=slow_imports())
+            except RankError as error:
+                hint = f"Look at these hooks of the backend {name!r}: {hooks}.\n" if hooks else ""
+                raise pytest.fail.Exception(f"{hint}{error}", pytrace=False) from None
+
+        vars(test)["applies"] = applies
+        return test
+
+    return decorate
+
+
+def communicating(backend: Backend) -> bool:
+    return backend.communicates
+
+
+def slow_imports() -> list[str]:
+    """An engine may touch CUDA as it is imported, which a forked rank could not use."""
+    hooks = [backend.hooks for claims in catalog().claims.values() for _, backend in claims]
+    engines = [name for name in hooks if isinstance(name, str)] if DEVICE == "cpu" else []
+    return ["pytest", "anyshard.testing.conformance.twin", "anyshard._files.checkpointer", *engines]
+
+
+def _run_case(module: str, name: str, arguments: dict[str, Any], lacking: str | None) -> None:
+    case = getattr(importlib.import_module(module), name).__wrapped__
+    warnings.filterwarnings("ignore", ".*no effect on the backend")
+    if lacking is None:
+        case(**arguments)
+    else:
+        with pytest.raises(UnsupportedError, match=lacking):
+            case(**arguments)
+
+
+@contextmanager
+def right_or_refused(*kinds: type[Exception]) -> Iterator[None]:
+    """The block checks the numbers; one of `kinds` raised on the way is allowed too."""
+    try:
+        yield
+    except kinds or (UnsupportedError,) as error:
+        assert len(str(error).split()) > 8, f"The refusal gives no remedy: {error}"

@@ -1,0 +1,288 @@
+"""Every use of FSDP1's private parts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import _runtime_utils
+
+from anyshard import UnsupportedError
+from anyshard.backend import (
+    Found,
+    ModelMap,
+    Peers,
+    Plan,
+    Shard,
+    Slot,
+    eager,
+    find_enclosing,
+    shadowed,
+    weakly,
+)
+
+
+def recognise(module: nn.Module) -> Found | None:
+    wrappers = _wrappers(module)
+    if isinstance(module, FSDP):
+        is_part = not module._is_root
+    else:
+        is_part = any(
+            hasattr(tensor, "_fsdp_flattened") for tensor in module.parameters(recurse=not wrappers)
+        )
+        is_part |= "_is_fsdp_managed_module" in vars(module)
+    if is_part and (root := find_enclosing(module, FSDP)) is not None:
+        module, wrappers = root, _wrappers(root)
+    if not wrappers:
+        return None
+    first = wrappers[0]
+    group = first.process_group
+    if (across := getattr(first, "_inter_node_pg", None)) is not None:
+        if group.size() * across.size() != dist.get_world_size():
+            raise UnsupportedError("Hybrid FSDP1 on a part of the world must be made by wrap(mesh=...).")
+        group = dist.group.WORLD
+    return Found("fsdp1", module, group, _slots(module), first.mixed_precision.param_dtype)
+
+
+def _slots(engine: nn.Module) -> list[list[Slot]]:
+    """Without `use_orig_params`, only the flat parameter knows where the originals were."""
+    found: dict[object, list[Slot]] = {}
+    for unit in _units(engine):
+        flat = unit._handle.flat_param
+        for attribute, owner, _ in flat._param_infos:
+            found[owner, attribute] = [Slot(owner, attribute)]
+        for attribute, owner, _, first_attribute, first_owner, _ in flat._shared_param_infos:
+            found[first_owner, first_attribute].append(Slot(owner, attribute))
+    flattened = {slot for slots in found.values() for slot in slots}
+    for owner in engine.modules():
+        for attribute, parameter in owner._parameters.items():
+            slot = Slot(owner, attribute)
+            if parameter is not None and attribute != "_flat_param" and slot not in flattened:
+                found.setdefault(id(parameter), []).append(slot)
+    return list(found.values())
+
+
+def describe(engine: nn.Module, model: ModelMap, peers: Peers) -> list[Shard]:
+    shards = []
+    for unit in _units(engine):
+        handle, flat = unit._handle, unit._handle.flat_param
+        across = getattr(unit, "_inter_node_pg", None) if handle.uses_sharded_strategy else peers.group
+        local = getattr(flat, "_local_shard", flat).data
+        path = model.path_of(unit.module) or ""
+        for index, (attribute, owner, _) in enumerate(flat._param_infos):
+            info, shape = flat._shard_param_infos[index], flat._shapes[index]
+            data = _cut(local, info)
+            shards.append(
+                Shard(
+                    model.name_of(owner, attribute),
+                    shape,
+                    data.view(shape) if data.numel() == shape.numel() else data,
+                    info.intra_param_start_idx or 0,
+                    replica=0 if across is None else across.rank(),
+                    replicas=1 if across is None else across.size(),
+                    unit=path,
+                    holder=flat._params[index] if handle._use_orig_params and _is_foreign(engine) else flat,
+                    holder_offset=0 if handle._use_orig_params else info.offset_in_shard or 0,
+                )
+            )
+    return shards
+
+
+def _cut(flat_shard: torch.Tensor, info: Any) -> torch.Tensor:
+    start = info.offset_in_shard or 0
+    return flat_shard[start : start + (info.numel_in_shard or 0)]
+
+
+class Accumulator:
+    """Keeps a wrapped model's gradients between backward passes.
+
+    FSDP1 drops the earlier gradient of a unit that a later pass does not use, and has no way to
+    finish a deferred reduction. So after each pass its gradients are moved here.
+    """
+
+    def __init__(self, root: Any, plan: Plan) -> None:
+        self.wrappers = _wrappers(root)
+        self.units = [wrapper for wrapper in self.wrappers if wrapper._handle]
+        self.reduced: dict[FSDP, torch.Tensor] = {}
+        self.deferred: dict[FSDP, torch.Tensor] = {}
+        # Deferred gradients would add up in 16 bits, or on the device that is being relieved.
+        self.can_defer = not (plan.config.precision.mixed or plan.config.cpu_offload)
+        self._watcher, self._dynamic, self._forward_ran = plan.watcher, plan.config.dynamic, False
+        self._names = {
+            unit: {plan.model.name_of(o, a) for a, o, _ in unit._handle.flat_param._param_infos}
+            for unit in self.units
+        }
+
+    @classmethod
+    def attach(cls, root: Any, plan: Plan) -> None:
+        _runtime_utils._lazy_init(root, root)
+        self = root._anyshard_accumulator = cls(root, plan)
+        root.register_forward_pre_hook(weakly(self._note_forward))
+        plan.watcher.on_start.append(weakly(self._require_forward))
+        plan.watcher.on_end.append(weakly(self._collect))
+        for index, unit in enumerate(self.units):
+            if unit._handle.flat_param.requires_grad:
+                unit._handle.flat_param.register_hook(weakly(self._hand_back, index))
+
+    def finish(self) -> None:
+        for unit in self.units:
+            if unit in self.deferred:
+                self._add(unit, _reduce(unit, self.deferred.pop(unit)))
+
+    @eager
+    def _note_forward(self, module: nn.Module, args: Any) -> None:
+        self._forward_ran |= torch.is_grad_enabled()
+
+    def _require_forward(self) -> None:
+        if not self._forward_ran:
+            raise UnsupportedError(
+                "fsdp1 cannot run a second backward without a forward in between. "
+                "Add the losses and call backward once, or use another backend."
+            )
+
+    def _hand_back(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
+        earlier = self.deferred.pop(self.units[index], None)
+        return gradient if earlier is None else earlier.add_(gradient)
+
+    def _collect(self) -> None:
+        self._forward_ran = False
+        syncing = self._watcher.syncing or not self.can_defer
+        for unit in self.units:
+            flat = unit._handle.flat_param
+            gradient = flat.grad
+            if unit._handle._offload_params:
+                fresh = not self._names[unit].isdisjoint(self._watcher.reached)
+                gradient = gradient.clone() if fresh else None
+            # After a forward with no backward, FSDP1's hook may wait on a 16-bit copy that is gone.
+            local = flat._local_shard
+            if gradient is not None and syncing and (gradient.shape, gradient.dtype) == (local.shape, local.dtype):
+                self._add(unit, gradient.data)
+            elif gradient is not None:
+                self.deferred[unit] = gradient.data
+            elif self._dynamic and flat.requires_grad and unit not in self.deferred:
+                size = flat._unpadded_unsharded_size
+                self.deferred[unit] = torch.zeros(size, dtype=flat.dtype, device=unit.compute_device)
+            flat._post_backward_called = False
+            for parameter in (flat, *(flat._params or ())):
+                parameter.grad = None
+        if syncing:
+            self.finish()
+
+    def _add(self, unit: FSDP, gradient: torch.Tensor) -> None:
+        self.reduced[unit] = self.reduced[unit].add_(gradient) if unit in self.reduced else gradient
+
+
+@torch.no_grad()
+def _reduce(unit: Any, whole: torch.Tensor) -> torch.Tensor:
+    """The collectives of FSDP1's own reduction, which only a backward pass can start."""
+    handle = unit._handle
+    whole = whole.to(handle._reduce_dtype) / unit._gradient_predivide_factor
+    if handle.uses_sharded_strategy:
+        padded, piece = _runtime_utils._get_reduce_scatter_tensors(unit, whole)
+        scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+        scatter(piece, padded, group=unit.process_group)
+        across = getattr(unit, "_inter_node_pg", None)
+    else:
+        piece, across = whole, unit.process_group
+    if across is not None:
+        dist.all_reduce(piece, group=across)
+    return piece.div_(unit._gradient_postdivide_factor).to(handle.flat_param._local_shard)  # type: ignore[no-any-return]
+
+
+def gradient_pieces(engine: nn.Module) -> Iterator[torch.Tensor | None]:
+    """In the order of `describe`."""
+    accumulator = _accumulator(engine)
+    if accumulator is not None:
+        accumulator.finish()
+    for unit in _units(engine):
+        flat = unit._handle.flat_param
+        if accumulator is not None:
+            gradient = accumulator.reduced.get(unit)
+        else:
+            gradient = _finish_in_place(unit)
+        if accumulator is None and unit._handle._use_orig_params:
+            yield from (parameter.grad for parameter in flat._params)
+        else:
+            yield from (None if gradient is None else _cut(gradient, i) for i in flat._shard_param_infos)
+
+
+def _finish_in_place(unit: Any) -> torch.Tensor | None:
+    """For a model that other code wrapped: leave the gradient where its optimizer looks."""
+    handle, flat = unit._handle, unit._handle.flat_param
+    if flat.grad is None:
+        return None
+    # Only a reduction resets this flag.
+    if flat._post_backward_called:
+        piece = _reduce(unit, flat.grad)
+        earlier = vars(flat).pop("_saved_grad_shard", None)
+        flat.grad = piece if earlier is None else piece + earlier
+        flat._post_backward_called = False
+        if handle._use_orig_params:
+            for parameter in flat._params:
+                parameter.grad = None
+            handle._reset_is_grad_none()
+            handle._use_sharded_grad_views()
+    return flat.grad  # type: ignore[no-any-return]
+
+
+def drop_gradients(engine: nn.Module) -> None:
+    if (accumulator := _accumulator(engine)) is not None:
+        accumulator.reduced.clear()
+        accumulator.deferred.clear()
+    for unit in _units(engine):
+        unit._handle.flat_param.grad = None
+        unit._handle.flat_param._post_backward_called = False
+        vars(unit._handle.flat_param).pop("_saved_grad_shard", None)
+
+
+@contextmanager
+def deferring(engine: nn.Module) -> Iterator[None]:
+    accumulator = _accumulator(engine)
+    with ExitStack() as stack:
+        for wrapper in _wrappers(engine) if accumulator is None or accumulator.can_defer else ():
+            stack.enter_context(shadowed(wrapper, "_sync_gradients", False))
+        yield
+
+
+def reshard(engine: nn.Module) -> None:
+    """A forward with no backward leaves units gathered, and the next one would reuse them."""
+    for unit in _units(engine):
+        handle = unit._handle
+        if unit._is_root is not None and handle.uses_sharded_strategy and not handle.needs_unshard():
+            _runtime_utils._reshard(unit, handle, True)
+        elif handle._use_orig_params and handle._skipped_use_sharded_views:
+            handle._use_sharded_views()
+
+
+def unhook(engine: nn.Module) -> None:
+    """After a forward with no backward, autograd holds the model where the GC cannot see."""
+    for unit in _units(engine):
+        flat = unit._handle.flat_param
+        if (state := vars(flat).pop("_post_backward_hook_state", None)) is not None:
+            state[-1].remove()
+        for attribute, owner, *_ in (*flat._param_infos, *flat._shared_param_infos):
+            vars(owner).pop(attribute, None)
+        flat._tensors = None if flat._tensors is None else [None] * len(flat._tensors)
+
+
+def _accumulator(engine: nn.Module) -> Accumulator | None:
+    accumulator: Accumulator | None = vars(engine).get("_anyshard_accumulator")
+    return accumulator
+
+
+def _is_foreign(engine: nn.Module) -> bool:
+    return _accumulator(engine) is None
+
+
+def _wrappers(engine: nn.Module) -> list[Any]:
+    accumulator = _accumulator(engine)
+    return accumulator.wrappers if accumulator else [m for m in engine.modules() if isinstance(m, FSDP)]
+
+
+def _units(engine: nn.Module) -> list[Any]:
+    return [wrapper for wrapper in _wrappers(engine) if wrapper._handle]

@@ -1,0 +1,153 @@
+"""Every use of FSDP2's private parts."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from anyshard.backend import REMOVED, Found, find_enclosing, shadowed
+
+
+def local(tensor: DTensor) -> torch.Tensor:
+    return tensor._local_tensor
+
+
+def recognise(module: nn.Module) -> Found | None:
+    groups = _groups(module)
+    managed = {id(p.sharded_param) for group in groups for p in group.fsdp_params}
+    if groups:
+        stray = any(isinstance(p, DTensor) and id(p) not in managed for p in module.parameters())
+        stray |= not isinstance(module, FSDPModule) and "_is_fsdp_managed_module" in vars(module)
+    else:
+        stray = any("_is_fsdp_managed_module" in vars(inner) for inner in module.modules())
+    if stray and (root := find_enclosing(module, FSDPModule)) is not None:  # type: ignore[type-var]
+        module, groups = root, _groups(root)  # type: ignore[assignment]
+    if not groups:
+        return None
+    meshes = (p.sharded_param.device_mesh for group in groups for p in group.fsdp_params)
+    mesh = max(meshes, key=lambda mesh: mesh.size())
+    if mesh.size() == dist.get_world_size():
+        ranks = dist.group.WORLD
+    else:
+        ranks = (mesh if mesh.ndim == 1 else mesh._flatten()).get_group()
+    return Found("fsdp2", module, ranks, compute_dtype=groups[0].mp_policy.param_dtype)
+
+
+def start(root: nn.Module, *, fill_always: bool) -> None:
+    """Fix the root and the shards' memory now, and make every rank reduce the same parameters."""
+    _states(root)[0]._lazy_init()
+    for group in _groups(root):
+        group.post_backward = _FillThenReduce(group, fill_always)
+
+
+class _FillThenReduce:
+    """FSDP2 reduces only the gradients that this rank has, so ranks that differ mix them up."""
+
+    def __init__(self, group: Any, always: bool) -> None:
+        self._group, self._always = weakref.ref(group), always
+
+    def __call__(self, *args: Any) -> None:
+        group: Any = self._group()
+        _fill_missing(group, self._always)
+        type(group).post_backward(group, *args)
+
+
+def _fill_missing(group: Any, always: bool) -> None:
+    gathered = [p for p in group.fsdp_params if hasattr(p, "_unsharded_param")]
+    missing = [p for p in gathered if not _has_deferred(p)]
+    if always or len(missing) < len(gathered):
+        for parameter in missing:
+            if parameter.sharded_param.requires_grad:
+                whole = parameter._unsharded_param
+                whole.grad = torch.zeros_like(whole)
+
+
+def _has_deferred(parameter: Any) -> bool:
+    whole = getattr(parameter, "_unsharded_param", None)
+    return whole is not None and (
+        whole.grad is not None or parameter.unsharded_accumulated_grad is not None
+    )
+
+
+@contextmanager
+def reducing(engine: nn.Module, enabled: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        for group in _groups(engine):
+            stack.enter_context(shadowed(group, "reduce_grads", enabled))
+            stack.enter_context(shadowed(group, "all_reduce_grads", enabled))
+            if not hasattr(group.fsdp_params[0], "_unsharded_param"):
+                _guard_never_gathered(group, stack)
+        yield
+
+
+def _guard_never_gathered(group: Any, stack: ExitStack) -> None:
+    """With sync off, FSDP2 asks a unit that never ran for gradients that it cannot have."""
+    finish = group.post_backward
+
+    def post_backward(*args: Any) -> None:
+        if hasattr(group.fsdp_params[0], "_unsharded_param"):
+            finish(*args)
+
+    stack.enter_context(shadowed(group, "post_backward", post_backward))
+
+
+def reduce_deferred(engine: nn.Module) -> None:
+    if any(_has_deferred(p) for group in _groups(engine) for p in group.fsdp_params):
+        with reducing(engine, True), torch.no_grad():
+            for state in {id(state._state_ctx): state for state in _states(engine)}.values():
+                state._root_post_backward_final_callback()
+
+
+def drop_deferred(engine: nn.Module) -> None:
+    for group in _groups(engine):
+        for parameter in filter(_has_deferred, group.fsdp_params):
+            parameter._unsharded_param.grad = None
+            if parameter.unsharded_accumulated_grad is not None:
+                parameter.unsharded_accumulated_grad = None
+
+
+@contextmanager
+def plain_classes(engine: nn.Module) -> Iterator[None]:
+    """FSDP2 gives each unit a subclass and a state, which forbid copying it."""
+    with ExitStack() as stack:
+        for unit in [module for module in engine.modules() if isinstance(module, FSDPModule)]:
+            stack.callback(setattr, unit, "__class__", type(unit))
+            unit.__class__ = type(unit).__bases__[-1]
+            for key in [key for key in vars(unit) if key.startswith("__composable_api")]:
+                stack.enter_context(shadowed(unit, key, REMOVED))
+        yield
+
+
+def reshard(engine: nn.Module) -> None:
+    for group in _groups(engine):
+        group._to_sharded()
+
+
+# Only for roots that have run: until then more units may be added.
+_settled: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[Any]]] = weakref.WeakKeyDictionary()
+
+
+def _states(engine: nn.Module) -> list[Any]:
+    if engine in _settled:
+        return [state for reference in _settled[engine] if (state := reference()) is not None]
+    found = (m._get_fsdp_state() for m in engine.modules() if isinstance(m, FSDPModule))
+    states = list({id(state): state for state in found}.values())
+    if isinstance(engine, FSDPModule) and states[0]._is_root:
+        _settled[engine] = [weakref.ref(state) for state in states]
+    return states
+
+
+def _groups(engine: nn.Module) -> list[Any]:
+    groups = []
+    for state in _states(engine):
+        several = getattr(state, "_fsdp_param_groups", None)
+        groups += filter(None, [state._fsdp_param_group] if several is None else several)
+    return groups

@@ -1,0 +1,144 @@
+"""The module that runs a user's model on a DeepSpeed engine.
+
+DeepSpeed partitions, gathers and reduces. It sees only holders of the parameters, so it changes
+nothing in the user's modules; and the core steps the user's optimizer on its master partitions,
+so that groups, unused parameters and `zero_grad` mean what they mean in torch.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+
+from anyshard.backend import Peers, Plan, Shard, Unit, eager
+from anyshard_zero import internals, settings, startup
+from anyshard_zero.reduction import Reduction
+from anyshard_zero.units import UnitRunner
+
+
+class ZeroModule(nn.Module):
+    def __init__(self, module: nn.Module, plan: Plan) -> None:
+        super().__init__()
+        self.module = module
+        self.shards: list[Shard] = []
+        self._runners: list[UnitRunner] = []
+        self._frozen_masters: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._reduction: Reduction | None = None
+        self._partitions: internals.Partitions | None = None
+        self._prefetches = False
+        units = self._choose_units(plan)
+        self._parameters_by_name = {n: plan.model.parameter(n) for unit in units for n in unit.names}
+        if self._parameters_by_name:
+            self._start(plan, units)
+
+    @staticmethod
+    def _choose_units(plan: Plan) -> list[Unit]:
+        if settings.stage_of(plan) == 3:
+            return plan.units()
+        model = plan.model
+        names = [n for n in model.slots if model.parameter(n).requires_grad and n not in plan.ignored]
+        return [Unit("", model.root, tuple(n for n in names if model.parameter(n).numel()), False)]
+
+    def _start(self, plan: Plan, units: list[Unit]) -> None:
+        stage, parameters = settings.stage_of(plan), self._parameters_by_name
+        config, offloaded = settings.deepspeed_config(plan)
+        group = plan.mesh.get_group("shard")
+        kinds = {name: (plan.compute_dtype(name), plan.master_dtype(name)) for name in parameters}
+        holders = nn.ModuleList()
+        exact: dict[str, torch.Tensor] = {}
+        for unit in units:
+            plan.place(unit.names)
+            for name in unit.names:
+                parameter, (compute, master) = parameters[name], kinds[name]
+                if compute != master:
+                    whole = parameter.data.flatten()
+                    exact[name] = internals.stage3_piece(whole, group).clone() if stage == 3 else whole
+                    parameter.data = parameter.data.to(compute)
+            holders.append(nn.ParameterList([parameters[name] for name in unit.names]))
+            if stage == 3 and unit.names:
+                startup.partition(holders[-1], config, group)
+
+        groups: dict[tuple[torch.dtype, torch.dtype], list[nn.Parameter]] = defaultdict(list)
+        for name, parameter in parameters.items():
+            if parameter.requires_grad:
+                groups[kinds[name]].append(parameter)
+        self.deepspeed = startup.initialize(holders, list(groups.values()), config, group)
+        partitions = self._partitions = internals.Partitions.of(self.deepspeed)
+        master_of = {id(parameters[name]): master for name, (_, master) in kinds.items()}
+        partitions.take_over(lambda parameter: master_of[id(parameter)], offloaded)
+
+        across = Peers(plan.mesh.get_group("replicate") if plan.mesh.ndim > 1 else None)
+        for unit in units:
+            for name in unit.names:
+                shard = partitions.shard(name, parameters[name])
+                if name in exact:
+                    shard = self._with_exact_values(shard, exact.pop(name), whole=stage < 3)
+                place = {"replica": across.rank, "replicas": across.size, "unit": unit.path}
+                self.shards.append(attrs.evolve(shard, **place))  # type: ignore[arg-type]
+        self._shard_of = {parameters[shard.name]: shard for shard in self.shards}
+        self._reduction = Reduction(partitions, parameters, units, plan, across)
+        if isinstance(partitions, internals.Stage3):
+            # DeepSpeed checks its prefetch trace with collectives over the whole world.
+            self._prefetches = plan.peers.size == torch.distributed.get_world_size()
+            self._runners = [
+                UnitRunner(unit, holder, partitions, self._reduction, plan.watcher)
+                for unit, holder in zip(units, holders, strict=True)
+                if unit.names
+            ]
+        self._reduction.follow()
+
+    def _with_exact_values(self, shard: Shard, values: torch.Tensor, *, whole: bool) -> Shard:
+        """DeepSpeed made its masters from the rounded parameters, and none for frozen ones."""
+        parameter = self._parameters_by_name[shard.name]
+        start = shard.at if whole and isinstance(shard.at, int) else 0
+        piece = values[start : start + shard.data.numel()].view(shard.data.shape)
+        if parameter.requires_grad:
+            shard.data.copy_(piece)
+            return shard
+        piece = piece.to(shard.data.device)
+        self._frozen_masters[shard.name] = (shard.data, piece)
+        return attrs.evolve(shard, data=piece)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._begin_forward()
+        return self.module(*args, **kwargs)
+
+    @eager
+    def _begin_forward(self) -> None:
+        if self._prefetches and isinstance(self._partitions, internals.Stage3):
+            self._partitions.begin_forward()
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        if self._reduction is None or self._partitions is None:
+            return {}
+        self._reduction.finish()
+        return self._partitions.gradients(self._shard_of)
+
+    def drop_gradients(self) -> None:
+        if self._reduction is not None:
+            self._reduction.drop()
+
+    def reshard(self) -> None:
+        for runner in self._runners:
+            runner.release()
+
+    def publish(self, names: Collection[str]) -> None:
+        for name, (rounded, master) in self._frozen_masters.items():
+            if name in names:
+                rounded.copy_(master)
+        if self._partitions is not None:
+            self._partitions.publish()
+
+    def destroy(self) -> None:
+        for runner in self._runners:
+            runner.remove()
+        if self._partitions is not None:
+            self._partitions.engine.destroy()
+        self._modules.pop("deepspeed", None)
+        self._reduction = self._partitions = None
+        self._runners, self.shards, self._shard_of = [], [], {}
