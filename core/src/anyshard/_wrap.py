@@ -46,14 +46,14 @@ def wrap(module: nn.Module, backend: str, **settings: Any) -> nn.Module:
     originals = {name: model.parameter(name) for name in model.slots}
     compute = {name: plan.compute_dtype(name) for name in model.slots}
     if weights is not None:
-        weights.materialize_buffers()
+        weights.materialize()
     _place_buffers(plan)
     if not declared.sharded:
         plan.place(model.slots)
     if splitter is not None:
         splitter.install()
         entry.contexts.append(splitter.forward_pass)
-    recompute.apply(recomputed, nullcontext if splitter is None else splitter.attention)
+    recompute.apply(recomputed, nullcontext if splitter is None else splitter.recomputing)
     engine = hooks.wrap(module=entry, plan=plan)
 
     staged = world.pipeline.enabled and config.mesh is None

@@ -119,3 +119,16 @@ def _broken(source: str, error: Exception) -> Exception:
     )
     failure.__cause__ = error
     return failure
+
+
+def survey() -> list[tuple[str, str, str]]:
+    """Each backend's name, "ok", "broken" or "missing", and its package or what is wrong."""
+    found, rows = catalog(), []
+    installed = {*found.claims, *found.failures}
+    for name in sorted(installed.union(*(plugin.backends for plugin in KNOWN_PLUGINS))):
+        try:
+            load_backend(name)
+            rows.append((name, "ok", found.claims[name][0][0]))
+        except BackendNotFoundError as error:
+            rows.append((name, "broken" if name in installed else "missing", str(error)))
+    return rows

@@ -161,7 +161,7 @@ def _has_extra_state(module: nn.Module) -> bool:
     return type(module).get_extra_state is not nn.Module.get_extra_state
 
 
-def select(keys: dict[str, str], include: Include) -> dict[str, str]:
+def select(keys: dict[str, str], include: Include, *, allow_none: bool = False) -> dict[str, str]:
     """The keys that a regex is found in, or that a predicate accepts."""
     if include is None:
         return keys
@@ -171,6 +171,7 @@ def select(keys: dict[str, str], include: Include) -> dict[str, str]:
         raise ConfigError(
             f"include must be a regex or a predicate on names, not {include!r}: {error}."
         ) from error
-    if chosen := {key: name for key, name in keys.items() if accepts(key)}:
+    chosen = {key: name for key, name in keys.items() if accepts(key)}
+    if chosen or allow_none:
         return chosen
     raise ConfigError(f"include={include!r} matches nothing. The names are {listing(keys)}.")

@@ -111,10 +111,9 @@ def state_dict(bound: Bound, scope: str, loss_scale: LossScale | None) -> dict[s
 class Restoring:
     """New state for an optimizer. It is checked and filled first, and takes effect at `commit`."""
 
-    def __init__(self, bound: Bound, groups: Any, *, elsewhere: bool = False) -> None:
-        """With `elsewhere`, the saved groups may also have other pipeline stages' parameters."""
+    def __init__(self, bound: Bound, groups: Any) -> None:
         self._bound, self.held = bound, held_here(bound)
-        self._groups = _match_groups(bound, groups, elsewhere)
+        self._groups = _match_groups(bound, groups)
         self._group_of = {n: g for g, names in zip(bound.options, bound.groups, strict=True) for n in names}
         self._state: dict[torch.Tensor, dict[str, Any]] = defaultdict(dict)
 
@@ -165,7 +164,7 @@ class Restoring:
         return shape == self._bound.parameters[name].shard.shape and key not in _COUNTERS
 
 
-def _match_groups(bound: Bound, saved: Sequence[Any], elsewhere: bool) -> list[tuple[Any, Any]]:
+def _match_groups(bound: Bound, saved: Sequence[Any]) -> list[tuple[Any, Any]]:
     trainable = {id(session): set(session.trainable()) for session, _ in bound.members()}
     trained = {n for n, s in bound.parameters.items() if s.shard.name in trainable[id(s.session)]}
     mine = list(zip(bound.options, bound.groups, strict=True))
@@ -181,7 +180,7 @@ def _match_groups(bound: Bound, saved: Sequence[Any], elsewhere: bool) -> list[t
     for index, ((group, names), other) in enumerate(zip(mine, saved, strict=True)):
         theirs = set(other["params"])
         differing = trained.intersection(names) - theirs
-        differing |= set() if elsewhere else (theirs & trained) - set(names)
+        differing |= (theirs & trained) - set(names)
         if differing:
             raise StateError(
                 f"Group {index} of the saved optimizer and of this one differ in "

@@ -59,7 +59,7 @@ class WrappedSession(Session):
         self._has_gradients = False
         self._finished: dict[str, torch.Tensor] | None = None
         self._loose_pending = False
-        self._synced_forward = False
+        self._synced_forward = self._forward_since_backward = False
         self.watcher.on_start.insert(0, weakly(self._backward_started))
         self.watcher.on_end.append(weakly(self._backward_ended))
         for name in self._trainable:
@@ -98,6 +98,7 @@ class WrappedSession(Session):
                 self._watch(name, tensor)
 
     def after_forward(self, outputs: list[torch.Tensor]) -> None:
+        self._forward_since_backward |= bool(outputs)
         for tensor in outputs:
             if not tensor.is_leaf:
                 tensor.register_hook(weakly(self._output_reached, self.watcher.syncing))
@@ -190,7 +191,7 @@ class WrappedSession(Session):
 
     def _output_reached(self, synced: bool, gradient: torch.Tensor) -> None:
         self.watcher._start()
-        self._synced_forward = synced
+        self._synced_forward = synced and self._forward_since_backward
 
     def _backward_started(self) -> None:
         self.require_not_summoned("Backward")
@@ -208,6 +209,7 @@ class WrappedSession(Session):
         if not (reached or self.config.dynamic):
             return
         self._used |= reached
+        self._forward_since_backward = False
         self._has_gradients, self._agreed, self._finished = True, False, None
         # Some engines decide at forward whether to reduce, and miss calls of the inner module.
         self.ledger.deferred = not (self.watcher.syncing and self._synced_forward)

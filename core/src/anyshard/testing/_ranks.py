@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -160,6 +161,8 @@ def _read(path: Path) -> str:
 
 def _rank_main(job: bytes, environment: dict[str, str], stem: Path, device: str | None, timeout: float) -> None:
     os.setpgid(0, 0)
+    # A collection would otherwise copy every page that is shared with the forkserver.
+    gc.freeze()
     threading.Thread(target=_die_with_parent, daemon=True).start()
     with open(stem.with_suffix(".log"), "wb") as log:
         for descriptor in (1, 2):

@@ -362,7 +362,6 @@ def test_a_policy_a_reference_and_a_plain_model_live_together(backend):
 
 @on_ranks(hooks="wrap, close")
 def test_dropped_models_are_freed(backend):
-    gc.freeze()
     for _ in range(5):
         twin = Twin(backend)
         twin.train(1)

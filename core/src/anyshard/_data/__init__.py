@@ -1,0 +1,1 @@
+"""Datasets and loaders that are split over the data-parallel ranks."""

@@ -1,0 +1,167 @@
+"""The two ways to run an epoch from a position: by index, and along a stream."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, Dataset, get_worker_info
+
+from anyshard._data import dealing
+from anyshard._data.randomness import PrivateRandom, derived_seed, seed_host
+from anyshard._data.shares import is_stateful, prepare_dataset
+from anyshard._kernel.errors import ConfigError
+from anyshard._kernel.world import Axis
+
+_WORKER_OPTIONS = (
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+)
+
+
+def _worker_options(loader: DataLoader[Any]) -> dict[str, Any]:
+    return {option: getattr(loader, option) for option in _WORKER_OPTIONS}
+
+
+def _set_epoch(epoch: int, *parts: Any) -> None:
+    for part in parts:
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)
+
+
+class Indexed:
+    """A map-style dataset. The position counts samples over all ranks, so any number can resume."""
+
+    def __init__(self, loader: DataLoader[Any], split: Axis) -> None:
+        self._loader, self._split = loader, split
+        batches: Any = loader.batch_sampler
+        plain = type(batches) is BatchSampler
+        # A batch sampler of the user's own decides what a batch is, so its batches are dealt whole.
+        self._sampler: Any = batches.sampler if plain else loader.sampler if batches is None else batches
+        self._per_batch, self._drop_last = (batches.batch_size, batches.drop_last) if plain else (1, False)
+        self._dealt_whole = not plain
+        self._requests: list[Any] = []
+        self._fetcher = DataLoader(
+            _Batches(loader),
+            batch_size=None,
+            sampler=self._requests,
+            collate_fn=_unchanged,
+            generator=torch.Generator(),
+            persistent_workers=loader.persistent_workers,
+            **_worker_options(loader),
+        )
+
+    def __len__(self) -> int:
+        return len(self._rounds(0, len(self._sampler)))
+
+    def _rounds(self, start: int, end: int) -> list[tuple[int, int]]:
+        return list(dealing.rounds(start, end, self._split.size, self._per_batch, self._drop_last))
+
+    def run(self, seed: int, epoch: int, position: Any, rank: int) -> Iterator[tuple[Any, Any]]:
+        """Yield each batch with the position after it."""
+        order = self._order(seed, epoch)
+        spans = self._rounds(position or 0, len(order))
+        if (left := len(order) - (spans[-1][1] if spans else position or 0)) and not self._drop_last:
+            warnings.warn(
+                f"The last {left} of this epoch's {len(order)} {'batches' if self._dealt_whole else 'samples'} "
+                f"cannot give each of {self._split.size} ranks a batch, and are left out.",
+                stacklevel=2,
+            )
+        self._requests.clear()
+        for span in spans:
+            mine = order[dealing.share(span, self._split.rank, self._split.size)]
+            self._requests.append((derived_seed(seed, epoch, span[0], rank), mine[0] if self._dealt_whole else mine))
+        return zip(self._fetcher, (stop for _, stop in spans), strict=False)
+
+    def _order(self, seed: int, epoch: int) -> list[Any]:
+        """The same on every rank, whatever they have drawn since."""
+        samplers = (self._sampler, getattr(self._sampler, "sampler", None))
+        _set_epoch(epoch, self._loader.dataset, *samplers)
+        for sampler in samplers:
+            if isinstance(getattr(sampler, "generator", None), torch.Generator):
+                sampler.generator.manual_seed(derived_seed(seed, epoch))
+        with PrivateRandom(derived_seed(seed, epoch)).active():
+            return list(self._sampler)
+
+
+class _Batches(Dataset[Any]):
+    """Seeds each batch, so that random transforms repeat after a resume and in any worker."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._dataset: Any = loader.dataset
+        self._collate, self._batched = loader.collate_fn, loader.batch_sampler is not None
+
+    def __getitem__(self, request: tuple[int, Any]) -> Any:
+        seed, indices = request
+        if get_worker_info() is None:
+            with PrivateRandom(seed).active():
+                return self._fetch(indices)
+        seed_host(seed)
+        return self._fetch(indices)
+
+    def _fetch(self, indices: Any) -> Any:
+        if not self._batched:
+            return self._collate(self._dataset[indices])
+        if getattr(self._dataset, "__getitems__", None):
+            return self._collate(self._dataset.__getitems__(indices))
+        return self._collate([self._dataset[index] for index in indices])
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+class Streamed:
+    """An iterable dataset. It resumes by its own state if it has one, and else by a replay."""
+
+    def __init__(self, loader: DataLoader[Any], split: Axis) -> None:
+        self._loader, self._split = loader, split
+        self._dataset = prepare_dataset(loader.dataset) if split.enabled else loader.dataset
+        self._kind: Any = DataLoader
+        if is_stateful(self._dataset):
+            try:
+                from torchdata.stateful_dataloader import StatefulDataLoader
+            except ImportError as error:
+                raise ConfigError("A stream with a state_dict needs torchdata: pip install torchdata.") from error
+            self._kind = StatefulDataLoader
+
+    def __len__(self) -> int:
+        raise TypeError("A loader over a stream has no length: the ranks agree on its end as they go.")
+
+    def run(self, seed: int, epoch: int, position: Any, rank: int) -> Iterator[tuple[Any, Any]]:
+        # A stream that is split here must shuffle itself alike on every rank.
+        seed = derived_seed(seed, epoch, 0 if self._split.enabled else rank)
+        original, random = self._loader, PrivateRandom(seed)
+        _set_epoch(epoch, self._dataset)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "'set_vital' is deprecated")
+            loader = self._kind(
+                self._dataset,
+                batch_size=original.batch_size,
+                drop_last=original.drop_last,
+                collate_fn=original.collate_fn,
+                generator=torch.Generator().manual_seed(seed),
+                **_worker_options(original),
+            )
+        replays = self._kind is DataLoader
+        if position and not replays:
+            loader.load_state_dict(position)
+        skipped = (position or 0) if replays else 0
+        with random.active():
+            batches = itertools.islice(loader, skipped, None)
+        for count in itertools.count(skipped + 1):
+            with random.active():
+                batch = next(batches, _END)
+            if batch is _END:
+                return
+            yield batch, count if replays else loader.state_dict()
+
+
+_END = object()

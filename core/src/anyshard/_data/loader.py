@@ -1,0 +1,133 @@
+"""`prepare_dataloader`: a loader that is split, even, on the device, and resumable."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any, final
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from anyshard._data.epochs import Indexed, Streamed
+from anyshard._data.shares import MapShare, StreamShare
+from anyshard._kernel.config import require, require_count
+from anyshard._kernel.errors import ConfigError, StateError
+from anyshard._kernel.world import Axis, current_world
+
+
+@final
+class PreparedLoader:
+    """Each pass over it is one epoch. After a load, the first pass finishes the saved epoch."""
+
+    def __init__(self, loader: DataLoader[Any], split: bool) -> None:
+        self.dataset, self.batch_size = loader.dataset, loader.batch_size
+        self.epoch = 0
+        """The epoch that is running, or that the next pass runs."""
+        self._world = world = current_world()
+        streamed = isinstance(loader.dataset, IterableDataset)
+        self._length = None if streamed else len(loader.dataset)  # type: ignore[arg-type]
+        # Drawn as torch's own shuffling is, so that the user's seed decides it.
+        seed = int(torch.randint(2**62, (), generator=loader.generator))
+        world._peers.roll_call("prepare_dataloader")
+        seeds, lengths = zip(*world._peers.exchange((seed, self._length), "prepare_dataloader"), strict=True)
+        self._seed: int = seeds[0]
+        split = split and not _is_split_already(loader)
+        if split and len(set(lengths)) > 1:
+            split = False
+            warnings.warn(
+                f"The dataset's length differs by rank ({lengths[:8]}), so each rank keeps its own "
+                "and all stop with the shortest. Pass split=False if that is meant.",
+                stacklevel=3,
+            )
+        self._split = split
+        self._source = (Streamed if streamed else Indexed)(loader, world.data if split else Axis(1, 0))
+        self._differs_by_rank = streamed or not split
+        self._position: Any = None
+        self._abandoned = False
+        self._batches: int | None = None
+        if not streamed and hasattr(loader.batch_sampler or loader.sampler, "__len__"):
+            self._batches = min(world._peers.exchange(len(self._source), "prepare_dataloader"))
+
+    def __len__(self) -> int:
+        if self._batches is None:
+            raise TypeError("This loader has no length: the ranks agree on its end as they go.")
+        return self._batches
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's epoch. Naming the one that was just loaded keeps its position."""
+        require_count("epoch", epoch, least=0)
+        if epoch != self.epoch or self._abandoned:
+            self.epoch, self._position, self._abandoned = epoch, None, False
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._abandoned:
+            self.set_epoch(self.epoch + 1)
+        self._abandoned = True
+        batches = self._source.run(self._seed, self.epoch, self._position, self._world.data.rank)
+        while self._all_continue(item := next(batches, None)):
+            assert item is not None
+            batch, self._position = item
+            yield _moved(batch, self._world.device)
+        self.set_epoch(self.epoch + 1)
+
+    def _all_continue(self, item: object) -> bool:
+        if not self._differs_by_rank:
+            return item is not None
+        return bool(self._world._peers.all_reduce(torch.tensor(int(item is not None)), dist.ReduceOp.MIN))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was handed out, whatever workers have read ahead."""
+        ranks = self._world.data.size if self._differs_by_rank else None
+        position = copy.deepcopy(self._position)
+        return {"seed": self._seed, "epoch": self.epoch, "position": position, "length": self._length, "ranks": ranks}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        mine = self.state_dict()
+        if state["length"] != mine["length"]:
+            raise StateError(
+                f"The loader was saved over {state['length']} samples and now has {mine['length']}. "
+                "Use the same dataset, or leave the loader out to start its epoch afresh."
+            )
+        if state["ranks"] != mine["ranks"]:
+            raise StateError(
+                "A stream, or data that was split beforehand, resumes only on as many data-parallel "
+                f"ranks ({state['ranks']}, not {mine['ranks']}). Leave the loader out to start afresh."
+            )
+        self._seed, self.epoch, self._position = state["seed"], state["epoch"], state["position"]
+        self._abandoned = False
+
+
+def prepare_dataloader(loader: DataLoader[Any], *, split: bool = True) -> PreparedLoader:
+    """Collective. `batch_size` is per rank. Pass `split=False` if each rank has its own data."""
+    if isinstance(loader, PreparedLoader):
+        raise ConfigError("This loader is prepared already. Use it as it is.")
+    require(isinstance(loader, DataLoader), "loader", "a torch DataLoader", type(loader))
+    return PreparedLoader(loader, split)
+
+
+def _is_split_already(loader: DataLoader[Any]) -> bool:
+    samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+    shared = isinstance(loader.dataset, MapShare | StreamShare)
+    return shared or any(isinstance(sampler, DistributedSampler) for sampler in samplers)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        return value
+    if isinstance(value, torch.Tensor):
+        return value.to(device, non_blocking=True)
+    if isinstance(value, MutableMapping):
+        moved = copy.copy(value)
+        moved.update({key: _moved(item, device) for key, item in value.items()})
+        return moved
+    if isinstance(value, list | tuple):
+        items = [_moved(item, device) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = (field.name for field in dataclasses.fields(value) if field.init)
+        return dataclasses.replace(value, **{f: _moved(getattr(value, f), device) for f in fields})
+    return value.to(device) if hasattr(value, "to") else value

@@ -1,0 +1,97 @@
+"""An exponential moving average of a model's parameters, kept on its shards."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, final
+
+import torch
+from torch import nn
+
+from anyshard._kernel import state as states
+from anyshard._kernel.config import is_number, require
+from anyshard._kernel.errors import ConfigError, StateError, listing
+from anyshard._kernel.names import Include, select
+from anyshard._kernel.registry import get_facade
+from anyshard._kernel.session import Scope
+from anyshard._kernel.shards import Shard
+
+
+@final
+class EMA:
+    """Averages the trainable parameters, or those that `include` picks, in at least fp32."""
+
+    def __init__(self, model: nn.Module, decay: float, include: Include = None) -> None:
+        self.decay = _checked(decay)
+        self._model, self._swapped = model, False
+        scope = self._scope()
+        self._names = select(scope.parameter_keys(), include)
+        if include is None:
+            trainable = set(scope.session.trainable())
+            self._names = {key: name for key, name in self._names.items() if name in trainable}
+        if not self._names:
+            raise ConfigError("The model has nothing trainable to average. Pick parameters with include.")
+        self._averages = {
+            key: shard.like(shard.data.detach().to(torch.promote_types(shard.data.dtype, torch.float32), copy=True))
+            for key, shard in self._live().items()
+        }
+
+    @torch.no_grad()
+    def update(self, decay: float | None = None) -> None:
+        """Move the average towards the model. Nothing is communicated."""
+        weight = 1 - (self.decay if decay is None else _checked(decay))
+        averages = [shard.data for shard in self._at_rest().values()]
+        current = [shard.data.to(a) for shard, a in zip(self._live().values(), averages, strict=True)]
+        torch._foreach_lerp_(averages, current, weight)
+
+    @contextmanager
+    def swapped(self) -> Iterator[None]:
+        """Collective. Give the model the averages for the block, then its own values, exactly."""
+        call, session = "EMA.swapped", self._scope().session
+        averages, names = self._at_rest(), set(self._names.values())
+        session.peers.roll_call(call)
+        with session.writing(call, names):
+            live = self._live()
+            own = {key: shard.data.clone() for key, shard in live.items()}
+            for key, shard in live.items():
+                shard.data.copy_(averages[key].data)
+        self._swapped = True
+        try:
+            yield
+        finally:
+            self._swapped = False
+            with session.writing(call, names):
+                for key, shard in self._live().items():
+                    shard.data.copy_(own[key])
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's pieces. A `Checkpointer` saves the average for any backend instead."""
+        pieces = {key: states.as_piece(shard) for key, shard in self._averages.items()}
+        return {"decay": self.decay, "averages": pieces}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        saved, averages = state["averages"], self._at_rest()
+        if differing := saved.keys() ^ averages.keys():
+            raise StateError(f"The saved EMA and this one differ in {listing(sorted(differing))}.")
+        pieces = {key: states.fitted(key, saved[key], shard.region) for key, shard in averages.items()}
+        for key, piece in pieces.items():
+            averages[key].data.copy_(piece)
+        self.decay = state["decay"]
+
+    def _scope(self) -> Scope:
+        return get_facade(self._model)._scope()
+
+    def _live(self) -> dict[str, Shard]:
+        shards = self._scope().session.shards()
+        return {key: shards[name] for key, name in self._names.items()}
+
+    def _at_rest(self) -> dict[str, Shard]:
+        if self._swapped:
+            raise StateError("The EMA is swapped in. Update, save or load it after that block.")
+        return self._averages
+
+
+def _checked(decay: float) -> float:
+    require(is_number(decay) and 0 <= decay <= 1, "decay", "between 0 and 1", decay)
+    return float(decay)

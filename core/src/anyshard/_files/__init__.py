@@ -1,0 +1,1 @@
+"""Checkpoints, export and loading of weights, written once on shard views."""

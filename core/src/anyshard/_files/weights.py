@@ -1,0 +1,75 @@
+"""`load_weights`: each rank reads its own pieces from a file."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from anyshard._files import matching, packaging, sources
+from anyshard._files.disk import as_path
+from anyshard._files.matching import Match
+from anyshard._files.sources import Source
+from anyshard._kernel.errors import CheckpointError
+from anyshard._kernel.registry import get_facade
+from anyshard._kernel.session import Scope
+from anyshard._kernel.shards import Shard
+from anyshard._kernel.state import LoadResult
+
+_CALL = "load_weights"
+
+
+def load_weights(model: nn.Module, path: str | os.PathLike[str], strict: bool = True) -> LoadResult:
+    """Collective. Load a weights file or folder, or a checkpoint; docs/checkpoints.md lists the forms."""
+    return load_into(get_facade(model)._scope(), as_path(path, "path"), strict)
+
+
+def load_into(scope: Scope, path: Path, strict: bool) -> LoadResult:
+    session = scope.session
+    session.require_not_summoned(_CALL)
+    session.span.roll_call(_CALL)
+    shards = session.state_shards()
+    with ExitStack() as stack, torch.no_grad():
+        planned: list[tuple[Source, Match]] = []
+
+        def plan() -> None:
+            if blank := [name for name, shard in shards.items() if shard.data.is_meta]:
+                raise CheckpointError(f"{blank[0]!r} is on the meta device. Use wrap(weights=PATH).")
+            source = sources.open_weights(path, stack)
+            with nullcontext() if not packaging.is_peft(packaging.root_of(scope)) else session.hooks.summon(engine=session.engine):
+                match = matching.match(source, session.model, scope.path, {n: s.shape for n, s in shards.items()})
+            if session.span.size > session.peers.size:
+                match = match._replace(unexpected=[])
+            matching.require_fit(source, match, strict=strict)
+            source.verify([(key, shards[n].region) for n, keys in match.found.items() for key in keys])
+            for name, keys in match.found.items():
+                _require_alike(source, keys, shards[name])
+            planned.append((source, match))
+
+        def read() -> None:
+            source, match = planned[0]
+            for name, keys in match.found.items():
+                source.read(keys[0], shards[name].region, shards[name].data)
+
+        session.span.agree(_CALL, plan, CheckpointError)
+        match = planned[0][1]
+        with session.writing(_CALL, match.found):
+            session.span.agree(_CALL, read, CheckpointError)
+    return LoadResult(match.missing, match.unexpected)
+
+
+def _require_alike(source: Source, keys: list[str], shard: Shard) -> None:
+    def piece(key: str) -> torch.Tensor:
+        data = torch.empty_like(shard.data, device="cpu")
+        source.read(key, shard.region, data)
+        return data
+
+    for key in keys[1:]:
+        if not torch.allclose(piece(keys[0]), piece(key), rtol=0, atol=0, equal_nan=True):
+            raise CheckpointError(
+                f"{keys[0]!r} and {key!r} are tied in the model but differ in {source.path}. "
+                "Build the model untied."
+            )

@@ -1,0 +1,167 @@
+"""`Tracker`: sends metrics from the main rank to files and services."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self, final
+
+import torch
+import torch.distributed as dist
+
+from anyshard._kernel.config import is_number, require, require_count
+from anyshard._kernel.declarations import TrackerSink
+from anyshard._kernel.discovery import catalog
+from anyshard._kernel.errors import ConfigError, StateError, listing
+
+
+@final
+class Tracker:
+    """Make one on every rank and log on every rank; only the main one writes."""
+
+    def __init__(
+        self,
+        kinds: str | Iterable[str] = "jsonl",
+        *,
+        name: str = "run",
+        config: Any = None,
+        directory: str | os.PathLike[str] = "runs",
+    ) -> None:
+        require(isinstance(name, str) and bool(name.strip()), "name", "some text", name)
+        chosen = [kinds] if isinstance(kinds, str) else list(dict.fromkeys(kinds))
+        factories = [_factory(kind) for kind in chosen]
+        settings = _plain(config or {})
+        require(isinstance(settings, dict), "config", "a dict, a dataclass or a namespace", config)
+        self._sinks: list[TrackerSink] = []
+        self._closing, self._closed = ExitStack(), False
+        rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+        folder = Path(directory).expanduser() / (re.sub(r"[^\w.=+-]|^\.", "_", name)[:100])
+        with ExitStack() as stack:
+            for factory in factories if rank == 0 else ():
+                folder.mkdir(parents=True, exist_ok=True)
+                self._sinks.append(factory(name=name, config=settings, directory=folder))
+                stack.callback(self._sinks[-1].close)
+            self._closing = stack.pop_all()
+
+    def log(self, metrics: Mapping[str, Any], step: int) -> None:
+        """Record this rank's values as they are; average them first with `world.mean`."""
+        if self._closed:
+            raise StateError("This tracker is closed. Make a new one; it appends to the same run.")
+        require(isinstance(metrics, Mapping), "metrics", "a dict by name", type(metrics))
+        require_count("step", step, least=0)
+        for key, value in metrics.items():
+            single = not isinstance(value, torch.Tensor) or value.numel() == 1
+            require(single, f"The metric {key!r}", "one number", getattr(value, "shape", None))
+        if self._sinks:
+            values = _plain(metrics)
+            for sink in self._sinks:
+                sink.log(values, step)
+
+    def close(self) -> None:
+        self._closed = True
+        self._closing.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class _JsonLines:
+    def __init__(self, name: str, config: dict[str, Any], directory: Path) -> None:
+        run = {"name": name, "config": _finite(config)}
+        (directory / "run.json").write_text(json.dumps(run, indent=2) + "\n")
+        self._file = open(directory / "metrics.jsonl", "ab+", buffering=0)  # noqa: SIM115
+        # A killed run may have left half of a line.
+        if self._file.tell() and os.pread(self._file.fileno(), 1, self._file.tell() - 1) != b"\n":
+            self._file.write(b"\n")
+
+    def log(self, metrics: Mapping[str, Any], step: int) -> None:
+        self._file.write(json.dumps({"step": step, **_finite(metrics)} | {"step": step}).encode() + b"\n")
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class _TensorBoard:
+    def __init__(self, name: str, config: dict[str, Any], directory: Path) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(directory))
+        self._writer.add_text("config", _verbatim(json.dumps({"name": name, **config}, indent=2)))
+
+    def log(self, metrics: Mapping[str, Any], step: int) -> None:
+        for key, value in metrics.items():
+            if isinstance(value, int | float):
+                self._writer.add_scalar(key, value, step)
+            else:
+                self._writer.add_text(key, _verbatim(str(value)), step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class _WeightsAndBiases:
+    def __init__(self, name: str, config: dict[str, Any], directory: Path) -> None:
+        import wandb
+
+        self._run = wandb.init(name=name, config=config, dir=str(directory), reinit="create_new")
+
+    def log(self, metrics: Mapping[str, Any], step: int) -> None:
+        self._run.log(dict(metrics), step=step)
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+_BUILT_IN: dict[str, Callable[..., TrackerSink]] = {
+    "jsonl": _JsonLines,
+    "tensorboard": _TensorBoard,
+    "wandb": _WeightsAndBiases,
+}
+
+
+def _factory(kind: str) -> Callable[..., TrackerSink]:
+    """Checked on every rank, so that the main one does not fail alone."""
+    offered = {k: make for plugin in catalog().manager.hook.trackers() for k, make in plugin.items()}
+    known = offered | _BUILT_IN
+    require(kind in known, "A tracker's kind", f"one of {listing(sorted(known))}", kind)
+    if kind in ("tensorboard", "wandb") and importlib.util.find_spec(kind) is None:
+        raise ConfigError(f"The tracker {kind!r} needs its library: pip install {kind}.")
+    return known[kind]  # type: ignore[no-any-return]
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = dataclasses.asdict(value)
+    elif type(value).__name__.endswith("Namespace"):
+        value = vars(value)
+    elif hasattr(value, "tolist"):
+        value = value.item() if math.prod(value.shape) == 1 else value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if value is None or isinstance(value, int | float | str) else str(value)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become text."""
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return str(value) if is_number(value) and not math.isfinite(value) else value
+
+
+def _verbatim(text: str) -> str:
+    """TensorBoard would render it as Markdown."""
+    return "".join(f"    {line}\n" for line in text.splitlines())
