@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PACKAGES := core plugins/ddp plugins/fsdp1 plugins/fsdp2 plugins/zero
-EDITABLE := -e './core[cli]' $(addprefix -e ./,$(filter-out core,$(PACKAGES)))
+EDITABLE := $(addprefix -e ./,$(PACKAGES)) rich typer
 SUITE := -m pytest -n auto --maxprocesses 8 --dist worksteal tests --pyargs anyshard.testing.conformance
 # The oldest and the newest torch that the packages declare and that have been run.
 TORCH_VERSIONS ?= 2.11.0 2.16.0

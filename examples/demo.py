@@ -37,9 +37,29 @@ def plain_run(text):
 
 def launch(backend, ranks, out, text, stop_at=STEPS):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
-    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    command = [sys.executable, *(torchrun if ranks > 1 else []), Path(__file__).with_name("measured_train.py")]
-    command += ["--backend", backend, "--steps", str(STEPS), "--stop-at", str(stop_at), "--out", out]
+    torchrun += [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    command = [
+        sys.executable,
+        *(torchrun if ranks > 1 else []),
+        Path(__file__).with_name("measured_train.py"),
+    ]
+    command += [
+        "--backend",
+        backend,
+        "--steps",
+        str(STEPS),
+        "--stop-at",
+        str(stop_at),
+        "--out",
+        out,
+    ]
     start = time.perf_counter()
     if subprocess.run([*command, *(["--text", text] if text else [])], check=False).returncode:
         sys.exit(f"The run on {backend} failed.")
@@ -58,7 +78,15 @@ def main(text):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=loopback, CUDA_VISIBLE_DEVICES="")
     expected_loss, expected = plain_run(text)
-    columns = ("backend", "ranks", "final loss", "largest difference", "parameters /rank", "optimizer /rank", "time")
+    columns = (
+        "backend",
+        "ranks",
+        "final loss",
+        "largest difference",
+        "parameters /rank",
+        "optimizer /rank",
+        "time",
+    )
     table, differences = Table(*columns, box=None), {}
     table.add_row("plain torch", "1", f"{expected_loss:.6f}")
     with tempfile.TemporaryDirectory() as scratch:
@@ -68,7 +96,14 @@ def main(text):
             loss, differences[backend] = compare(out, expected_loss, expected)
             reports = [json.loads(path.read_text()) for path in out.glob("held-*.json")]
             held = [decimal(max(r[kind] for r in reports)) for kind in ("parameters", "optimizer")]
-            table.add_row(backend, str(ranks), f"{loss:.6f}", f"{differences[backend]:.1e}", *held, f"{seconds:.0f} s")
+            table.add_row(
+                backend,
+                str(ranks),
+                f"{loss:.6f}",
+                f"{differences[backend]:.1e}",
+                *held,
+                f"{seconds:.0f} s",
+            )
 
         out, seconds = Path(scratch, "relay"), 0.0
         for leg, (backend, ranks) in enumerate(RELAY, start=1):
@@ -77,10 +112,14 @@ def main(text):
             seconds += launch(backend, ranks, out, text, stop_at)
         loss, differences["relay"] = compare(out, expected_loss, expected)
         legs = ",".join(str(ranks) for _, ranks in RELAY)
-        table.add_row("relay", legs, f"{loss:.6f}", f"{differences['relay']:.1e}", "", "", f"{seconds:.0f} s")
+        table.add_row(
+            "relay", legs, f"{loss:.6f}", f"{differences['relay']:.1e}", "", "", f"{seconds:.0f} s"
+        )
     print()
     Console(width=110).print(table)
-    print(f"\nThe relay is one run: {' > '.join(backend for backend, _ in RELAY)}. Times include start-up.")
+    print(
+        f"\nThe relay is one run: {' > '.join(backend for backend, _ in RELAY)}. Times include start-up."
+    )
     if wrong := [name for name, difference in differences.items() if not difference <= TOLERANCE]:
         sys.exit(f"Further than {TOLERANCE} from plain torch: {', '.join(wrong)}.")
 

@@ -33,7 +33,9 @@ def main(args):
     with world.main_first(local=True):  # One download per host.
         tokenizer = AutoTokenizer.from_pretrained(args.model)
         base = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    model = get_peft_model(base, LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"))
+    model = get_peft_model(
+        base, LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
+    )
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=args.lr)
     model = anyshard.wrap(model.train(), args.backend, precision=args.precision)
     optimizer = anyshard.prepare_optimizer(optimizer, model)
@@ -43,7 +45,9 @@ def main(args):
     if len(tokens) < (needed := args.length * args.batch * world.data.size):
         raise SystemExit(f"The text has {len(tokens)} tokens; one step needs {needed}.")
     windows = tokens.unfold(0, args.length, args.length)
-    loader = anyshard.prepare_dataloader(DataLoader(windows, args.batch, shuffle=True, drop_last=True))
+    loader = anyshard.prepare_dataloader(
+        DataLoader(windows, args.batch, shuffle=True, drop_last=True)
+    )
     checkpointer = anyshard.Checkpointer(
         args.out / "checkpoints",
         models={"model": model},
@@ -81,7 +85,9 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--backend", default="fsdp2")
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"])
-    parser.add_argument("--text", type=Path, help="a file to learn from (default: Python's reference)")
+    parser.add_argument(
+        "--text", type=Path, help="a file to learn from (default: Python's reference)"
+    )
     parser.add_argument("--prompt", default='The "assert" statement')
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--batch", type=int, default=2, help="sequences per rank")

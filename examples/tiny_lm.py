@@ -17,7 +17,9 @@ class Block(nn.Module):
         self.heads = heads
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
 
     def forward(self, x):
         q, k, v = self.qkv(self.norm1(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
@@ -47,4 +49,6 @@ def load_text(path=None, at_least=1):
     data = Path(path).read_bytes() if path else "\n".join(topics.values()).encode()
     if len(data) < (needed := at_least * CONTEXT + 1):
         raise SystemExit(f"{path} has {len(data)} bytes; one step needs {needed}.")
-    return TensorDataset(torch.frombuffer(bytearray(data), dtype=torch.uint8).long().unfold(0, CONTEXT + 1, CONTEXT))
+    return TensorDataset(
+        torch.frombuffer(bytearray(data), dtype=torch.uint8).long().unfold(0, CONTEXT + 1, CONTEXT)
+    )

@@ -22,7 +22,9 @@ app = typer.Typer(
 )
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
-Checkpoint = Annotated[Path, typer.Argument(help="A checkpoint, or a directory of them for its newest.")]
+Checkpoint = Annotated[
+    Path, typer.Argument(help="A checkpoint, or a directory of them for its newest.")
+]
 
 
 @app.command()
@@ -31,7 +33,9 @@ def backends(as_json: AsJson = False) -> None:
     from anyshard._kernel.discovery import survey
 
     with redirect_stdout(sys.stderr):
-        rows = [{"name": name, "status": status, "detail": detail} for name, status, detail in survey()]
+        rows = [
+            {"name": name, "status": status, "detail": detail} for name, status, detail in survey()
+        ]
     if as_json:
         _print_json(rows)
     else:
@@ -52,18 +56,30 @@ def inspect(
     if as_json:
         _print_json(facts)
         return
-    _say(f"{facts['path']}: step {facts['step']}, {facts['ranks']} ranks, {decimal(facts['bytes'])}")
+    _say(
+        f"{facts['path']}: step {facts['step']}, {facts['ranks']} ranks, {decimal(facts['bytes'])}"
+    )
     roles = ("models", "optimizers", "states", "rank_states")
     parts = [(role, name, part) for role in roles for name, part in facts[role].items()]
     _print_table(
         ("kind", "name", "tensors", "size", "lacks"),
         (
-            (role, name, len(part["tensors"]), decimal(part["bytes"]), f"{len(part['omitted'])} frozen tensors" if part.get("omitted") else "")
+            (
+                role,
+                name,
+                len(part["tensors"]),
+                decimal(part["bytes"]),
+                f"{len(part['omitted'])} frozen tensors" if part.get("omitted") else "",
+            )
             for role, name, part in parts
         ),
     )
     if tensors:
-        rows = ((name, key, t["shape"], t["dtype"]) for _, name, part in parts for key, t in part["tensors"].items())
+        rows = (
+            (name, key, t["shape"], t["dtype"])
+            for _, name, part in parts
+            for key, t in part["tensors"].items()
+        )
         _print_table(("in", "tensor", "shape", "dtype"), rows)
 
 
@@ -114,8 +130,12 @@ def export(
 
 @app.command()
 def check(
-    target: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="Returns (model, batches, loss).")],
-    backend: Annotated[list[str] | None, typer.Option(help="May be repeated. Default: all.")] = None,
+    target: Annotated[
+        str, typer.Argument(metavar="FILE.py:FUNCTION", help="Returns (model, batches, loss).")
+    ],
+    backend: Annotated[
+        list[str] | None, typer.Option(help="May be repeated. Default: all.")
+    ] = None,
     ranks: Annotated[int, typer.Option(help="How many CPU ranks.")] = 2,
     steps: Annotated[int, typer.Option(help="How many steps to train.")] = 4,
     tolerance: Annotated[float, typer.Option(help="The largest difference that passes.")] = 1e-5,
@@ -131,13 +151,22 @@ def check(
         names, results = _check.choose_backends(backend), []
         for name in names:
             advance(0, len(names))
-            results += _check.check(target, [name], ranks, steps=steps, tolerance=tolerance, timeout=timeout)
+            results += _check.check(
+                target, [name], ranks, steps=steps, tolerance=tolerance, timeout=timeout
+            )
             advance(1, len(names))
     if as_json:
         _print_json([attrs.asdict(result) for result in results])
     else:
         _print_table(
-            ("backend", "result", "largest difference", "first to differ", "parameters /rank", "optimizer /rank"),
+            (
+                "backend",
+                "result",
+                "largest difference",
+                "first to differ",
+                "parameters /rank",
+                "optimizer /rank",
+            ),
             (
                 (
                     r.backend,

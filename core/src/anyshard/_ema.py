@@ -31,9 +31,15 @@ class EMA:
             trainable = set(scope.session.trainable())
             self._names = {key: name for key, name in self._names.items() if name in trainable}
         if not self._names:
-            raise ConfigError("The model has nothing trainable to average. Pick parameters with include.")
+            raise ConfigError(
+                "The model has nothing trainable to average. Pick parameters with include."
+            )
         self._averages = {
-            key: shard.like(shard.data.detach().to(torch.promote_types(shard.data.dtype, torch.float32), copy=True))
+            key: shard.like(
+                shard.data.detach().to(
+                    torch.promote_types(shard.data.dtype, torch.float32), copy=True
+                )
+            )
             for key, shard in self._live().items()
         }
 
@@ -42,7 +48,9 @@ class EMA:
         """Move the average towards the model. Nothing is communicated."""
         weight = 1 - (self.decay if decay is None else _checked(decay))
         averages = [shard.data for shard in self._at_rest().values()]
-        current = [shard.data.to(a) for shard, a in zip(self._live().values(), averages, strict=True)]
+        current = [
+            shard.data.to(a) for shard, a in zip(self._live().values(), averages, strict=True)
+        ]
         torch._foreach_lerp_(averages, current, weight)
 
     @contextmanager
@@ -74,7 +82,9 @@ class EMA:
         saved, averages = state["averages"], self._at_rest()
         if differing := saved.keys() ^ averages.keys():
             raise StateError(f"The saved EMA and this one differ in {listing(sorted(differing))}.")
-        pieces = {key: states.fitted(key, saved[key], shard.region) for key, shard in averages.items()}
+        pieces = {
+            key: states.fitted(key, saved[key], shard.region) for key, shard in averages.items()
+        }
         for key, piece in pieces.items():
             averages[key].data.copy_(piece)
         self.decay = state["decay"]

@@ -85,7 +85,9 @@ class _JsonLines:
             self._file.write(b"\n")
 
     def log(self, metrics: Mapping[str, Any], step: int) -> None:
-        self._file.write(json.dumps({"step": step, **_finite(metrics)} | {"step": step}).encode() + b"\n")
+        self._file.write(
+            json.dumps({"step": step, **_finite(metrics)} | {"step": step}).encode() + b"\n"
+        )
 
     def close(self) -> None:
         self._file.close()
@@ -131,7 +133,9 @@ _BUILT_IN: dict[str, Callable[..., TrackerSink]] = {
 
 def _factory(kind: str) -> Callable[..., TrackerSink]:
     """Checked on every rank, so that the main one does not fail alone."""
-    offered = {k: make for plugin in catalog().manager.hook.trackers() for k, make in plugin.items()}
+    offered = {
+        k: make for plugin in catalog().manager.hook.trackers() for k, make in plugin.items()
+    }
     known = offered | _BUILT_IN
     require(kind in known, "A tracker's kind", f"one of {listing(sorted(known))}", kind)
     if kind in ("tensorboard", "wandb") and importlib.util.find_spec(kind) is None:

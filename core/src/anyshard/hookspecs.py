@@ -76,7 +76,12 @@ class BackendHooks:
 
     @_first
     def gradients(
-        self, engine: nn.Module, model: ModelMap, shards: Sequence[Shard], peers: Peers, deferred: bool
+        self,
+        engine: nn.Module,
+        model: ModelMap,
+        shards: Sequence[Shard],
+        peers: Peers,
+        deferred: bool,
     ) -> Mapping[str, torch.Tensor]:
         """Finish any reduction, then give live averaged gradients, each shaped like its piece.
 

@@ -49,7 +49,9 @@ class ExactAttention(TorchFunctionMode):
             )
         heads = query.shape[1]
         if heads % ranks:
-            raise UnsupportedError(f"{heads} heads cannot be shared by context={ranks}. Choose a divisor.")
+            raise UnsupportedError(
+                f"{heads} heads cannot be shared by context={ranks}. Choose a divisor."
+            )
         if key.shape[1] % ranks:
             # Repeat grouped heads just enough for each rank to get those that its queries use.
             copies = ranks // math.gcd(key.shape[1], ranks)
@@ -63,6 +65,9 @@ class ExactAttention(TorchFunctionMode):
                 )
             if attn_mask.ndim > 2 and attn_mask.shape[-3] > 1:
                 attn_mask = attn_mask.chunk(ranks, dim=-3)[group.rank()]
-        whole = (regroup(t, group, (1, [t.shape[1] // ranks] * ranks), (2, lengths)) for t in (query, key, value))
+        whole = (
+            regroup(t, group, (1, [t.shape[1] // ranks] * ranks), (2, lengths))
+            for t in (query, key, value)
+        )
         output = scaled_dot_product_attention(*whole, attn_mask, *args, **kwargs)  # type: ignore[arg-type,call-arg]
         return regroup(output, group, (2, lengths), (1, [heads // ranks] * ranks))

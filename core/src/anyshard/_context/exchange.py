@@ -14,17 +14,24 @@ def part_lengths(total: int, ranks: int) -> list[int]:
 
 
 def regroup(
-    tensor: torch.Tensor, group: dist.ProcessGroup, cut: tuple[int, list[int]], join: tuple[int, list[int]]
+    tensor: torch.Tensor,
+    group: dist.ProcessGroup,
+    cut: tuple[int, list[int]],
+    join: tuple[int, list[int]],
 ) -> torch.Tensor:
     """Send each rank its part along one dimension, and join what arrives along another."""
     result: torch.Tensor = _Regroup.apply(tensor, group, cut, join)
     return result
 
 
-def gather(tensor: torch.Tensor, group: dist.ProcessGroup, dim: int, lengths: list[int]) -> torch.Tensor:
+def gather(
+    tensor: torch.Tensor, group: dist.ProcessGroup, dim: int, lengths: list[int]
+) -> torch.Tensor:
     """Join every rank's part. Backward sums the ranks' gradients, and the engine averages them."""
     copies = tensor.unsqueeze(0).expand(group.size(), *tensor.shape)
-    return regroup(copies, group, (0, [1] * group.size()), (dim % tensor.ndim + 1, lengths)).squeeze(0)
+    return regroup(
+        copies, group, (0, [1] * group.size()), (dim % tensor.ndim + 1, lengths)
+    ).squeeze(0)
 
 
 class _Regroup(torch.autograd.Function):
@@ -38,7 +45,9 @@ class _Regroup(torch.autograd.Function):
         received = tensor.new_empty(sum(counts))
         flat = torch.cat([part.reshape(-1) for part in sent])
         dist.all_to_all_single(received, flat, counts, [part.numel() for part in sent], group)
-        return torch.cat([part.view(s) for part, s in zip(received.split(counts), shapes, strict=True)], join[0])
+        return torch.cat(
+            [part.view(s) for part, s in zip(received.split(counts), shapes, strict=True)], join[0]
+        )
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:

@@ -45,8 +45,12 @@ class Splitter:
             for name, dim in points.items():
                 path, _, target = name.rpartition(":")
                 self._check_point(name, path, target)
-                self._points[model.modules[path]].append(_Point(name, target, partial(change, name, dim)))
-        if mixers := [path for path, module in model.modules.items() if isinstance(module, _MIXERS)]:
+                self._points[model.modules[path]].append(
+                    _Point(name, target, partial(change, name, dim))
+                )
+        if mixers := [
+            path for path, module in model.modules.items() if isinstance(module, _MIXERS)
+        ]:
             raise UnsupportedError(
                 f"{listing(mixers)} would see only a part of the sequence. Context parallelism "
                 "covers models that mix positions by calling scaled_dot_product_attention."
@@ -54,11 +58,15 @@ class Splitter:
 
     def _check_point(self, name: str, path: str, target: str) -> None:
         if path not in self._model.modules:
-            raise ConfigError(f"context_plan: {name!r} names no module. The model has {listing(self._model.modules, 12)}.")
+            raise ConfigError(
+                f"context_plan: {name!r} names no module. The model has {listing(self._model.modules, 12)}."
+            )
         parameters = inspect.signature(self._model.modules[path].forward).parameters
         open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         if target.partition(".")[0] != "output" and target not in parameters and not open_ended:
-            raise ConfigError(f"context_plan: {name!r} must end in 'output' or one of {listing(parameters)}.")
+            raise ConfigError(
+                f"context_plan: {name!r} must end in 'output' or one of {listing(parameters)}."
+            )
 
     def install(self) -> None:
         for module in self._points:
@@ -118,7 +126,9 @@ class Splitter:
     def _split(self, name: str, dim: int, tensor: torch.Tensor) -> torch.Tensor:
         ranks, total = self._group.size(), tensor.shape[dim]
         if total < 2 * ranks:
-            raise ConfigError(f"{name!r} has {total} positions; context={ranks} needs at least {2 * ranks}.")
+            raise ConfigError(
+                f"{name!r} has {total} positions; context={ranks} needs at least {2 * ranks}."
+            )
         lengths = exchange.part_lengths(total, ranks)
         if self._lengths not in (None, lengths):
             raise ConfigError(
@@ -130,13 +140,17 @@ class Splitter:
 
     def _join(self, name: str, dim: int, tensor: torch.Tensor) -> torch.Tensor:
         if self._lengths is None or tensor.shape[dim] != self._lengths[self._group.rank()]:
-            raise ConfigError(f"{name!r} is {tuple(tensor.shape)}: not split along dimension {dim}.")
+            raise ConfigError(
+                f"{name!r} is {tuple(tensor.shape)}: not split along dimension {dim}."
+            )
         self._is_split = False
         return exchange.gather(tensor, self._group, dim, self._lengths)
 
     def _active_points(self, module: nn.Module, *, outputs: bool) -> list[_Point]:
         points = self._points.get(module, []) if self._running or in_backward() else []
-        return [point for point in points if (point.target.partition(".")[0] == "output") == outputs]
+        return [
+            point for point in points if (point.target.partition(".")[0] == "output") == outputs
+        ]
 
     @eager
     def _on_inputs(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -163,7 +177,9 @@ def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if type(value) in (tuple, list):
         return type(value)(_mapped(item, change) for item in value)
     if value is not None:
-        raise ConfigError(f"context_plan points at a {type(value).__name__}. Name a tensor in it: 'output.key'.")
+        raise ConfigError(
+            f"context_plan points at a {type(value).__name__}. Name a tensor in it: 'output.key'."
+        )
     return None
 
 
@@ -175,7 +191,12 @@ def _changed_at(value: Any, keys: list[str], point: _Point) -> Any:
         value[key] = _changed_at(value[key], rest, point)
         return value
     if type(value) in (tuple, list) and key.isdigit():
-        return type(value)(_changed_at(item, rest, point) if i == int(key) else item for i, item in enumerate(value))
+        return type(value)(
+            _changed_at(item, rest, point) if i == int(key) else item
+            for i, item in enumerate(value)
+        )
     if dataclasses.is_dataclass(value) and not isinstance(value, type) and hasattr(value, key):
         return dataclasses.replace(value, **{key: _changed_at(getattr(value, key), rest, point)})
-    raise ConfigError(f"context_plan: {point.name!r} is not in the {type(value).__name__} that was returned.")
+    raise ConfigError(
+        f"context_plan: {point.name!r} is not in the {type(value).__name__} that was returned."
+    )

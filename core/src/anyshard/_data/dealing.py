@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 
-def rounds(start: int, end: int, ranks: int, batch_size: int, drop_last: bool) -> Iterator[tuple[int, int]]:
+def rounds(
+    start: int, end: int, ranks: int, batch_size: int, drop_last: bool
+) -> Iterator[tuple[int, int]]:
     """The spans of the epoch's order that the ranks take together, one batch each.
 
     A last span with fewer samples than ranks borrows from the one before it, so that no sample is

@@ -44,8 +44,12 @@ class Indexed:
         batches: Any = loader.batch_sampler
         plain = type(batches) is BatchSampler
         # A batch sampler of the user's own decides what a batch is, so its batches are dealt whole.
-        self._sampler: Any = batches.sampler if plain else loader.sampler if batches is None else batches
-        self._per_batch, self._drop_last = (batches.batch_size, batches.drop_last) if plain else (1, False)
+        self._sampler: Any = (
+            batches.sampler if plain else loader.sampler if batches is None else batches
+        )
+        self._per_batch, self._drop_last = (
+            (batches.batch_size, batches.drop_last) if plain else (1, False)
+        )
         self._dealt_whole = not plain
         self._requests: list[Any] = []
         self._fetcher = DataLoader(
@@ -68,7 +72,9 @@ class Indexed:
         """Yield each batch with the position after it."""
         order = self._order(seed, epoch)
         spans = self._rounds(position or 0, len(order))
-        if (left := len(order) - (spans[-1][1] if spans else position or 0)) and not self._drop_last:
+        if (
+            left := len(order) - (spans[-1][1] if spans else position or 0)
+        ) and not self._drop_last:
             warnings.warn(
                 f"The last {left} of this epoch's {len(order)} {'batches' if self._dealt_whole else 'samples'} "
                 f"cannot give each of {self._split.size} ranks a batch, and are left out.",
@@ -77,7 +83,9 @@ class Indexed:
         self._requests.clear()
         for span in spans:
             mine = order[dealing.share(span, self._split.rank, self._split.size)]
-            self._requests.append((derived_seed(seed, epoch, span[0], rank), mine[0] if self._dealt_whole else mine))
+            self._requests.append(
+                (derived_seed(seed, epoch, span[0], rank), mine[0] if self._dealt_whole else mine)
+            )
         return zip(self._fetcher, (stop for _, stop in spans), strict=False)
 
     def _order(self, seed: int, epoch: int) -> list[Any]:
@@ -129,11 +137,15 @@ class Streamed:
             try:
                 from torchdata.stateful_dataloader import StatefulDataLoader
             except ImportError as error:
-                raise ConfigError("A stream with a state_dict needs torchdata: pip install torchdata.") from error
+                raise ConfigError(
+                    "A stream with a state_dict needs torchdata: pip install torchdata."
+                ) from error
             self._kind = StatefulDataLoader
 
     def __len__(self) -> int:
-        raise TypeError("A loader over a stream has no length: the ranks agree on its end as they go.")
+        raise TypeError(
+            "A loader over a stream has no length: the ranks agree on its end as they go."
+        )
 
     def run(self, seed: int, epoch: int, position: Any, rank: int) -> Iterator[tuple[Any, Any]]:
         # A stream that is split here must shuffle itself alike on every rank.

@@ -33,7 +33,9 @@ class PreparedLoader:
         # Drawn as torch's own shuffling is, so that the user's seed decides it.
         seed = int(torch.randint(2**62, (), generator=loader.generator))
         world._peers.roll_call("prepare_dataloader")
-        seeds, lengths = zip(*world._peers.exchange((seed, self._length), "prepare_dataloader"), strict=True)
+        seeds, lengths = zip(
+            *world._peers.exchange((seed, self._length), "prepare_dataloader"), strict=True
+        )
         self._seed: int = seeds[0]
         split = split and not _is_split_already(loader)
         if split and len(set(lengths)) > 1:
@@ -44,7 +46,9 @@ class PreparedLoader:
                 stacklevel=3,
             )
         self._split = split
-        self._source = (Streamed if streamed else Indexed)(loader, world.data if split else Axis(1, 0))
+        self._source = (Streamed if streamed else Indexed)(
+            loader, world.data if split else Axis(1, 0)
+        )
         self._differs_by_rank = streamed or not split
         self._position: Any = None
         self._abandoned = False
@@ -77,13 +81,21 @@ class PreparedLoader:
     def _all_continue(self, item: object) -> bool:
         if not self._differs_by_rank:
             return item is not None
-        return bool(self._world._peers.all_reduce(torch.tensor(int(item is not None)), dist.ReduceOp.MIN))
+        return bool(
+            self._world._peers.all_reduce(torch.tensor(int(item is not None)), dist.ReduceOp.MIN)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed out, whatever workers have read ahead."""
         ranks = self._world.data.size if self._differs_by_rank else None
         position = copy.deepcopy(self._position)
-        return {"seed": self._seed, "epoch": self.epoch, "position": position, "length": self._length, "ranks": ranks}
+        return {
+            "seed": self._seed,
+            "epoch": self.epoch,
+            "position": position,
+            "length": self._length,
+            "ranks": ranks,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         mine = self.state_dict()

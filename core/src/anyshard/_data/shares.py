@@ -67,5 +67,9 @@ def prepare_dataset(dataset: Any) -> Dataset[Any]:
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if indexed and not isinstance(dataset, IterableDataset):
         return MapShare(dataset, range(data.rank, len(dataset), data.size))
-    require(hasattr(dataset, "__iter__"), "dataset", "a map-style or iterable dataset", type(dataset))
-    return (StatefulStreamShare if is_stateful(dataset) else StreamShare)(dataset, data.rank, data.size)
+    require(
+        hasattr(dataset, "__iter__"), "dataset", "a map-style or iterable dataset", type(dataset)
+    )
+    return (StatefulStreamShare if is_stateful(dataset) else StreamShare)(
+        dataset, data.rank, data.size
+    )

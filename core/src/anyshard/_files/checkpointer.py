@@ -52,12 +52,18 @@ class Checkpointer:
         require_count("every", every)
         if keep is not None:
             require_count("keep", keep)
-        require(on_save is None or callable(on_save), "on_save", "a function of the folder", on_save)
+        require(
+            on_save is None or callable(on_save), "on_save", "a function of the folder", on_save
+        )
         plain = isinstance(prefix, str) and re.fullmatch(r"[^./\\\0][^/\\\0]*", prefix)
         require(bool(plain), "prefix", "a file name with no slash and no leading dot", prefix)
         self._series = Series(as_path(directory, "directory").absolute(), prefix)
         self._contents = Contents.checked(
-            trainable_only, models=models, optimizers=optimizers, states=states, rank_states=rank_states
+            trainable_only,
+            models=models,
+            optimizers=optimizers,
+            states=states,
+            rank_states=rank_states,
         )
         self._every, self._keep, self._on_save, self._enabled = every, keep, on_save, enabled
         self._buffers = Buffers()
@@ -83,7 +89,9 @@ class Checkpointer:
                 try:
                     self._on_save(folder)
                 except Exception as error:
-                    raise CheckpointError(f"{folder} is saved, but on_save raised {error!r}.") from error
+                    raise CheckpointError(
+                        f"{folder} is saved, but on_save raised {error!r}."
+                    ) from error
 
         save = Save(self._series, step, peers, afterwards)
         pieces = save.begin(collect)
@@ -125,7 +133,9 @@ class Checkpointer:
                 self._restore(call, peers, candidate, folders[candidate])
             except DamagedError as error:
                 damage.append(str(error))
-                warnings.warn(f"Passing over the checkpoint of step {candidate}: {error}", stacklevel=2)
+                warnings.warn(
+                    f"Passing over the checkpoint of step {candidate}: {error}", stacklevel=2
+                )
             else:
                 return candidate
         if damage:
@@ -162,7 +172,9 @@ class Checkpointer:
             def plan() -> tuple[set[Key], set[Key]]:
                 reader = stack.enter_context(Reader(folder))
                 if reader.manifest.step != step:
-                    raise CheckpointError(f"{folder} holds step {reader.manifest.step}. Rename it back.")
+                    raise CheckpointError(
+                        f"{folder} holds step {reader.manifest.step}. Rename it back."
+                    )
                 planned.append(restore := Restore(reader, self._contents, peers))
                 return restore.unclaimed, restore.claimed if restore.unclaimed else set()
 
@@ -176,7 +188,9 @@ class Checkpointer:
             try:
                 planned[0].apply(call)
             except DamagedError as error:
-                raise CheckpointError(f"The checkpoint changed while it was being read: {error}") from error
+                raise CheckpointError(
+                    f"The checkpoint changed while it was being read: {error}"
+                ) from error
 
 
 @atexit.register

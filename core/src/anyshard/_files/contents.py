@@ -50,7 +50,9 @@ class Contents:
     def checked(cls, trainable_only: bool, **groups: Mapping[str, Any] | None) -> Contents:
         given: dict[str, Any] = {}
         for role, group in groups.items():
-            named = group is None or (isinstance(group, Mapping) and all(type(k) is str for k in group))
+            named = group is None or (
+                isinstance(group, Mapping) and all(type(k) is str for k in group)
+            )
             require(named, role, "a dict by name, such as {'model': model}", type(group))
             given[role] = dict(group or {})
         for name, model in given["models"].items():
@@ -60,11 +62,22 @@ class Contents:
                 raise ConfigError(f"optimizers[{name!r}] must be what prepare_optimizer returned.")
         for name, state in (*given["states"].items(), *given["rank_states"].items()):
             stateful = hasattr(state, "state_dict") and hasattr(state, "load_state_dict")
-            require(stateful, f"The state {name!r}", "an object with state_dict and load_state_dict", type(state))
-            if isinstance(state, PreparedOptimizer) or (isinstance(state, nn.Module) and get_facade(state)._link.backend.communicates):
-                raise ConfigError(f"The state {name!r} is distributed. Pass it in models or optimizers.")
+            require(
+                stateful,
+                f"The state {name!r}",
+                "an object with state_dict and load_state_dict",
+                type(state),
+            )
+            if isinstance(state, PreparedOptimizer) or (
+                isinstance(state, nn.Module) and get_facade(state)._link.backend.communicates
+            ):
+                raise ConfigError(
+                    f"The state {name!r} is distributed. Pass it in models or optimizers."
+                )
         if not any(given.values()):
-            raise ConfigError("A Checkpointer needs something to save: pass models={'model': model}.")
+            raise ConfigError(
+                "A Checkpointer needs something to save: pass models={'model': model}."
+            )
         return cls(**given, trainable_only=trainable_only)
 
     def scopes(self) -> dict[str, Scope]:
@@ -74,7 +87,9 @@ class Contents:
         """The ranks that write one checkpoint together. Plain models alone involve no others."""
         sessions = [scope.session for scope in self.scopes().values()]
         sessions += [s for optimizer in self.optimizers.values() for s, _ in optimizer._members]
-        sessions += [state._scope().session for state in self.states.values() if isinstance(state, EMA)]
+        sessions += [
+            state._scope().session for state in self.states.values() if isinstance(state, EMA)
+        ]
         spans = {tuple(s.span.ranks): s.span for s in sessions if s.span.size > 1}
         if len(spans) == 1 or (sessions and not spans):
             return next(iter(spans.values()), Peers())
@@ -136,7 +151,11 @@ class Contents:
 
     def _model(self, title: str, scope: Scope) -> tuple[dict[str, Shard], dict[str, Any]]:
         session = scope.session
-        shards, extras, trainable = session.state_shards(), session.model.extra_states(), set(session.trainable())
+        shards, extras, trainable = (
+            session.state_shards(),
+            session.model.extra_states(),
+            set(session.trainable()),
+        )
         first: dict[str, str] = {}
         aliases = {key: first.setdefault(name, key) for key, name in scope.keys().items()}
         frozen = session.resting.keys() - trainable if self.trainable_only else set()
@@ -145,25 +164,34 @@ class Contents:
         note = {
             "aliases": {key: kept for key, kept in aliases.items() if key != kept},
             "omitted": [key for name, key in first.items() if name in frozen],
-            "extra": {key: extras[name].get_extra_state() for name, key in first.items() if name in extras},
+            "extra": {
+                key: extras[name].get_extra_state() for name, key in first.items() if name in extras
+            },
             "export": self._exports[title],
         }
         return {key: shards[n] for n, key in first.items() if n in shards and n not in frozen}, note
 
 
-def _optimizer(title: str, optimizer: PreparedOptimizer, notes: dict[str, Any]) -> Iterator[tuple[Key, Shard]]:
+def _optimizer(
+    title: str, optimizer: PreparedOptimizer, notes: dict[str, Any]
+) -> Iterator[tuple[Key, Shard]]:
     optimizer._require_usable(None)
     bound, note = optimizer._bound, {}
     for name, key, value, speaks in optimizer_state.views(bound):
         if type(key) is not str:
-            raise StateError(f"The optimizer's state of {name!r} has the key {key!r}; keys must be strings.")
+            raise StateError(
+                f"The optimizer's state of {name!r} has the key {key!r}; keys must be strings."
+            )
         if isinstance(value, Shard):
             yield ("optimizers", title, name, key), value
         elif speaks:
             note.setdefault("values", []).append([name, key, value])
     if optimizer_state.widest_peers(bound).rank == 0:
         scale = optimizer._loss_scale
-        note |= {"groups": optimizer_state.describe_groups(bound), "loss_scale": scale and scale.state_dict()}
+        note |= {
+            "groups": optimizer_state.describe_groups(bound),
+            "loss_scale": scale and scale.state_dict(),
+        }
     if note:
         notes[title] = note
 

@@ -47,7 +47,9 @@ def export(
     return _export("export", scope, directory, "model", keys, files, as_float_dtype(dtype), limit)
 
 
-def export_adapter(model: nn.Module, directory: str | os.PathLike[str], include: Include = None) -> Path:
+def export_adapter(
+    model: nn.Module, directory: str | os.PathLike[str], include: Include = None
+) -> Path:
     """Collective. Write a PEFT model's adapter as PEFT does, or what `include` picks of any model."""
     scope = get_facade(model)._scope()
     keys, files = packaging.tensor_keys(scope), {}

@@ -28,9 +28,15 @@ def is_checkpoint(folder: Path) -> bool:
 def newest_in(directory: Path) -> Path | None:
     """The latest checkpoint in a directory, whatever its prefix."""
     matches = (re.fullmatch(r"([^.].*)-\d+", path.name, re.DOTALL) for path in directory.iterdir())
-    series = {match[1]: steps for match in matches if match and (steps := Series(directory, match[1]).steps())}
+    series = {
+        match[1]: steps
+        for match in matches
+        if match and (steps := Series(directory, match[1]).steps())
+    }
     if len(series) > 1:
-        raise CheckpointError(f"{directory} has several series: {sorted(series)}. Name one step's folder.")
+        raise CheckpointError(
+            f"{directory} has several series: {sorted(series)}. Name one step's folder."
+        )
     return next((steps[max(steps)] for steps in series.values()), None)
 
 
@@ -56,8 +62,14 @@ class Series:
     def begin(self, step: int) -> str:
         """Make a folder to write into, and give its name."""
         final = self.path(step)
-        if final.exists() and not is_checkpoint(final) and (final.is_file() or any(final.iterdir())):
-            raise CheckpointError(f"{final} exists and is not a checkpoint. Move it, or change prefix.")
+        if (
+            final.exists()
+            and not is_checkpoint(final)
+            and (final.is_file() or any(final.iterdir()))
+        ):
+            raise CheckpointError(
+                f"{final} exists and is not a checkpoint. Move it, or change prefix."
+            )
         self.directory.mkdir(parents=True, exist_ok=True)
         for path in self.directory.iterdir():
             if self._leftover.fullmatch(path.name):

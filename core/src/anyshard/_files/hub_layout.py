@@ -28,7 +28,9 @@ def parse_size(size: str | int) -> int:
     text = str(int(size)) if is_number(size) else str(size)
     match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]i?)?b?\s*", text.lower())
     count = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
-    require(count > 0, "max_shard_size", "a number of bytes or a size such as '5GB' or '512MiB'", size)
+    require(
+        count > 0, "max_shard_size", "a number of bytes or a size such as '5GB' or '512MiB'", size
+    )
     return count
 
 
@@ -72,7 +74,9 @@ def _write_files(
     names = [f"{stem}-{n:05d}-of-{len(groups):05d}.safetensors" for n in range(1, len(groups) + 1)]
     names = names if len(groups) > 1 else [f"{stem}.safetensors"]
     for name, keys in zip(names, groups, strict=True):
-        tensor_file.write(folder / name, {k: specs[k] for k in keys}, itertools.islice(tensors, len(keys)))
+        tensor_file.write(
+            folder / name, {k: specs[k] for k in keys}, itertools.islice(tensors, len(keys))
+        )
     weight: Counter[torch.dtype] = Counter()
     for spec in specs.values():
         weight[spec.dtype] += spec.nbytes * spec.dtype.is_floating_point
@@ -82,7 +86,9 @@ def _write_files(
         entry = f"{stem}.safetensors.index.json"
         index = {
             "metadata": {"total_size": sum(spec.nbytes for spec in specs.values())},
-            "weight_map": {key: name for name, keys in zip(names, groups, strict=True) for key in keys},
+            "weight_map": {
+                key: name for name, keys in zip(names, groups, strict=True) for key in keys
+            },
         }
         texts = texts | {entry: json.dumps(index, indent=2) + "\n"}
     for name, text in texts.items():

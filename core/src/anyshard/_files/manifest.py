@@ -55,7 +55,9 @@ class Manifest:
 
     def under(self, *prefix: str) -> dict[Key, Saved]:
         length = len(prefix)
-        return {key[length:]: saved for key, saved in self.tensors.items() if key[:length] == prefix}
+        return {
+            key[length:]: saved for key, saved in self.tensors.items() if key[:length] == prefix
+        }
 
 
 def rank_file(rank: int) -> str:
@@ -71,16 +73,25 @@ def compose(step: int, reports: Sequence[dict[str, Any]]) -> bytes:
     tensors: dict[Key, dict[str, Any]] = {}
     for rank, report in enumerate(reports):
         for key, dtype, shape, rows in report["tensors"]:
-            entry = tensors.setdefault(tuple(key), {"key": key, "dtype": dtype, "shape": shape, "pieces": []})
+            entry = tensors.setdefault(
+                tuple(key), {"key": key, "dtype": dtype, "shape": shape, "pieces": []}
+            )
             if (entry["dtype"], entry["shape"]) != (dtype, shape):
-                raise CheckpointError(f"The ranks disagree on the shape or dtype of {label(key)!r}.")
+                raise CheckpointError(
+                    f"The ranks disagree on the shape or dtype of {label(key)!r}."
+                )
             for row in rows:
                 entry["pieces"] += [rank, *row]
     files = [
         {"name": rank_file(rank), "size": report["size"], "xxh3": report["xxh3"]}
         for rank, report in enumerate(reports)
     ]
-    body = {"step": step, "block_bytes": BLOCK_BYTES, "files": files, "tensors": list(tensors.values())}
+    body = {
+        "step": step,
+        "block_bytes": BLOCK_BYTES,
+        "files": files,
+        "tensors": list(tensors.values()),
+    }
     try:
         _interpret(body)
     except ValueError as error:
@@ -146,8 +157,15 @@ def _interpret(body: Any) -> Manifest:
     _expect(_is_size(block) and 0 < block <= 1 << 26, f"a block size of {block!r} is absurd")
     files = [File(entry["name"], entry["size"], entry["xxh3"]) for entry in body["files"]]
     for file in files:
-        _expect(RANK_FILE.fullmatch(file.name), f"the path {file.name!r} is not a rank's file in its folder")
-        fits = _is_size(file.size) and isinstance(file.checksums, str) and len(file.checksums) == 16 * -(-file.size // block)
+        _expect(
+            RANK_FILE.fullmatch(file.name),
+            f"the path {file.name!r} is not a rank's file in its folder",
+        )
+        fits = (
+            _is_size(file.size)
+            and isinstance(file.checksums, str)
+            and len(file.checksums) == 16 * -(-file.size // block)
+        )
         _expect(fits, f"the size {file.size!r} of {file.name} does not fit its checksums")
     sizes = np.array([file.size for file in files], dtype=np.int64)
     tensors: dict[Key, Saved] = {}
@@ -163,12 +181,21 @@ def _interpret(body: Any) -> Manifest:
 
 def _interpret_tensor(name: str, entry: Any, file_sizes: NDArray[np.int64]) -> Saved:
     shape = tuple(entry["shape"])
-    sane = len(shape) <= 32 and all(map(_is_size, shape)) and math.prod(filter(None, shape)) < _LARGEST
+    sane = (
+        len(shape) <= 32 and all(map(_is_size, shape)) and math.prod(filter(None, shape)) < _LARGEST
+    )
     _expect(sane, f"the shape {shape!r} of {name!r} is absurd")
     spec, ndim = Spec(shape, DTYPES[entry["dtype"]]), len(shape)
-    rows = np.frombuffer(array.array("q", entry["pieces"]), dtype=np.int64).reshape(-1, 2 + 2 * ndim)
+    rows = np.frombuffer(array.array("q", entry["pieces"]), dtype=np.int64).reshape(
+        -1, 2 + 2 * ndim
+    )
     _expect(((rows >= 0) & (rows < _LARGEST)).all(), f"a piece of {name!r} has an absurd size")
-    file, position, offsets, sizes = rows[:, 0], rows[:, 1], rows[:, 2 : 2 + ndim], rows[:, 2 + ndim :]
+    file, position, offsets, sizes = (
+        rows[:, 0],
+        rows[:, 1],
+        rows[:, 2 : 2 + ndim],
+        rows[:, 2 + ndim :],
+    )
     whole = np.array([shape], dtype=np.int64)
     _expect((offsets + sizes <= whole).all(), f"a piece of {name!r} lies outside its shape")
     ends = position + sizes.prod(axis=1) * spec.dtype.itemsize
@@ -183,7 +210,9 @@ def _measure(starts: NDArray[np.int64], ends: NDArray[np.int64]) -> int:
     """The boxes' volume after scrambling each axis. Overlaps and gaps no longer cancel in it."""
 
     def scrambled(edges: NDArray[np.int64]) -> NDArray[np.uint64]:
-        mixed = edges.astype(np.uint64) + np.arange(1, edges.shape[1] + 1, dtype=np.uint64) * np.uint64(_LARGEST)
+        mixed = edges.astype(np.uint64) + np.arange(
+            1, edges.shape[1] + 1, dtype=np.uint64
+        ) * np.uint64(_LARGEST)
         for factor in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9):
             mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(factor)
         return mixed

@@ -13,8 +13,12 @@ from anyshard._kernel.errors import CheckpointError, listing
 from anyshard._kernel.names import ModelMap
 from anyshard._kernel.regions import Index
 
-_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_forward_module)\.")
-_PEFT_PARTS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_module|modules_to_save\.[^.]+)\.")
+_WRAPPERS = re.compile(
+    r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_forward_module)\."
+)
+_PEFT_PARTS = re.compile(
+    r"^base_model\.model\.|(?<=\.)(base_layer|original_module|modules_to_save\.[^.]+)\."
+)
 _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
@@ -39,7 +43,9 @@ def match(source: Source, model: ModelMap, path: str, shapes: Mapping[str, Index
         pairs = _best_pairs(source, keys, root)
         if source.is_adapter:
             required = set()
-            source.hint = " It is an adapter: give the model the same one first, with get_peft_model."
+            source.hint = (
+                " It is an adapter: give the model the same one first, with get_peft_model."
+            )
         elif packaging.is_peft(root) and not any(key in source.shapes for key in keys):
             # A base model's weights leave the adapter as it is.
             required -= set(packaging.adapter_keys(root, keys).values())
@@ -79,7 +85,10 @@ def _best_pairs(source: Source, keys: Mapping[str, str], root: Any) -> dict[str,
     if packaging.is_peft(root):
         own.append({key: _PEFT_PARTS.sub("", key) for key in keys})
         root = root.get_base_model()
-    theirs = [{saved: saved for saved in source.shapes}, {_modernised(saved): saved for saved in source.shapes}]
+    theirs = [
+        {saved: saved for saved in source.shapes},
+        {_modernised(saved): saved for saved in source.shapes},
+    ]
     while all(key.startswith("module.") for key in theirs[-1]) and theirs[-1]:
         theirs.append({key.removeprefix("module."): saved for key, saved in theirs[-1].items()})
     if base := getattr(root, "base_model_prefix", ""):
@@ -106,8 +115,9 @@ def _excused(model: ModelMap) -> Callable[[str], bool]:
     for module in model.modules.values():
         patterns.update(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())
     transient = model.buffers().keys() - model.buffers(persistent_only=True).keys()
-    return lambda saved: any(re.search(pattern, saved) for pattern in patterns) or any(
-        f".{key}".endswith(f".{saved}") or saved.endswith(f".{key}") for key in transient
+    return lambda saved: (
+        any(re.search(pattern, saved) for pattern in patterns)
+        or any(f".{key}".endswith(f".{saved}") or saved.endswith(f".{key}") for key in transient)
     )
 
 

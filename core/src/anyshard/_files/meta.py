@@ -20,7 +20,9 @@ from anyshard._kernel.session import Scope
 
 
 class MetaLoad:
-    def __init__(self, model: ModelMap, path: str | os.PathLike[str], peers: Peers, *, staged: bool) -> None:
+    def __init__(
+        self, model: ModelMap, path: str | os.PathLike[str], peers: Peers, *, staged: bool
+    ) -> None:
         """Collective. Check, before the model changes, that every blank tensor will get a value."""
         self._model, self._path, self._staged = model, as_path(path, "weights"), staged
         self._computed: dict[int, torch.Tensor] = {}
@@ -29,7 +31,9 @@ class MetaLoad:
 
     def _check(self) -> None:
         model = self._model
-        saved = {name: model.parameter(name) for name in model.slots} | model.buffers(persistent_only=True)
+        saved = {name: model.parameter(name) for name in model.slots} | model.buffers(
+            persistent_only=True
+        )
         with ExitStack() as stack:
             source = sources.open_weights(self._path, stack)
             match = matching.match(source, model, "", {n: tuple(t.shape) for n, t in saved.items()})
@@ -45,10 +49,15 @@ class MetaLoad:
             if _is_blank_lora(module, covered):
                 self._adapters.append(module)
                 covered.update(id(p) for part in _lora_parts(module) for p in part.parameters())
-            elif any(b is not None and b.is_meta and id(b) not in covered for b in module._buffers.values()):
+            elif any(
+                b is not None and b.is_meta and id(b) not in covered
+                for b in module._buffers.values()
+            ):
                 self._computed |= _computed_buffers(module, model)
         tensors = (saved | model.buffers()).items()
-        if blank := [n for n, t in tensors if t.is_meta and id(t) not in covered | self._computed.keys()]:
+        if blank := [
+            n for n, t in tensors if t.is_meta and id(t) not in covered | self._computed.keys()
+        ]:
             raise CheckpointError(
                 f"{listing(blank)} is on the meta device and not in {self._path}. Give it real "
                 "values before wrap(): a non-persistent buffer is never saved, so build it on the CPU."
@@ -64,7 +73,9 @@ class MetaLoad:
                     module._buffers[attribute] = self._computed[id(buffer)]
         for layer in self._adapters:
             for parameter in (p for part in _lora_parts(layer) for p in part.parameters()):
-                blank = nn.Parameter(torch.zeros_like(parameter, device="cpu"), parameter.requires_grad)
+                blank = nn.Parameter(
+                    torch.zeros_like(parameter, device="cpu"), parameter.requires_grad
+                )
                 torch.utils.swap_tensors(parameter, blank)
             for adapter in layer.r:
                 layer.reset_lora_parameters(adapter, self._lora_start(adapter))
@@ -84,7 +95,11 @@ def _is_blank_lora(module: nn.Module, covered: set[int]) -> bool:
     """PEFT puts new LoRA matrices on their base layer's device, here the meta device."""
     if not hasattr(type(module), "reset_lora_parameters"):
         return False
-    return all(p.is_meta and id(p) not in covered for part in _lora_parts(module) for p in part.parameters())
+    return all(
+        p.is_meta and id(p) not in covered
+        for part in _lora_parts(module)
+        for p in part.parameters()
+    )
 
 
 def _computed_buffers(module: nn.Module, model: ModelMap) -> dict[int, torch.Tensor]:

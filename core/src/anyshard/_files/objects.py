@@ -13,7 +13,12 @@ import torch
 from anyshard._files.tensor_file import dtype_name
 from anyshard._kernel.errors import CheckpointError
 
-_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
+_SEQUENCES: dict[str, Any] = {
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "size": torch.Size,
+}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()} | {defaultdict: "dict"}
 
@@ -37,7 +42,13 @@ def encode(value: Any, where: str) -> bytes:
             return {tag: [[tree(k, path), tree(v, f"{path}[{k!r}]")] for k, v in item.items()]}
         if tag in _SEQUENCES or type(item) in (list, deque):
             items = [tree(inner, f"{path}[{index}]") for index, inner in enumerate(item)]
-            return {"deque": [items, item.maxlen]} if type(item) is deque else {tag: items} if tag else items
+            return (
+                {"deque": [items, item.maxlen]}
+                if type(item) is deque
+                else {tag: items}
+                if tag
+                else items
+            )
         raise CheckpointError(
             f"{path} is a {type(item).__name__}, which only pickle could save. A state may hold "
             "tensors, bytes, numbers, strings and plain containers: convert it in state_dict()."
@@ -63,7 +74,11 @@ def decode(blob: bytes) -> Any:
             return _SEQUENCES[tag](value(content))
         if tag == "deque":
             return deque(value(content[0]), content[1])
-        leaves: dict[str, Any] = {"float": float.fromhex, "bytes": base64.b64decode, "tensor": tensors.__getitem__}
+        leaves: dict[str, Any] = {
+            "float": float.fromhex,
+            "bytes": base64.b64decode,
+            "tensor": tensors.__getitem__,
+        }
         return leaves[tag](content)
 
     return value(json.loads(blob[8:end]))

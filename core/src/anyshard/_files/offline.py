@@ -25,7 +25,9 @@ def open_checkpoint(path: Path) -> Reader:
     """A checkpoint's folder, or the newest in a directory of them."""
     if (folder := sources.find_checkpoint(path)) is None:
         sources.refuse_other_formats(path)
-        raise CheckpointError(f"{path} {'has no anyshard checkpoint' if path.exists() else 'does not exist'}.")
+        raise CheckpointError(
+            f"{path} {'has no anyshard checkpoint' if path.exists() else 'does not exist'}."
+        )
     return Reader(folder)
 
 
@@ -49,7 +51,9 @@ def summary(reader: Reader) -> dict[str, Any]:
         "version": VERSION,
         "ranks": len(manifest.files),
         "bytes": sum(file.size for file in manifest.files),
-        "models": {t: totals("models", t) | {"omitted": n["omitted"]} for t, n in notes["models"].items()},
+        "models": {
+            t: totals("models", t) | {"omitted": n["omitted"]} for t, n in notes["models"].items()
+        },
         "optimizers": {title: totals("optimizers", title) for title in notes["optimizers"]},
         "states": {title: totals("states", title) for title in (*notes["states"], *own["states"])},
         "rank_states": {title: totals("rank_states", title) for title in own["rank_states"]},
@@ -86,7 +90,9 @@ def export(
         raise CheckpointError(f"{reader.folder} has no model {title!r}; it has {listing(notes)}.")
     note = notes[title]
     layout = note["export"]
-    keys = {out: note["aliases"].get(key, key) for out, key in select(layout["keys"], include).items()}
+    keys = {
+        out: note["aliases"].get(key, key) for out, key in select(layout["keys"], include).items()
+    }
     if omitted := sorted(set(keys.values()) & set(note["omitted"])):
         raise CheckpointError(
             f"{reader.folder} is trainable-only, and lacks {listing(omitted, 4)}. "

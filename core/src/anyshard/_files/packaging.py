@@ -54,7 +54,11 @@ def without_tied(root: nn.Module, keys: dict[str, str]) -> dict[str, str]:
     else:
         patterns = getattr(root, "_tied_weights_keys", None) or ()
         retied = {key for key in keys if any(re.search(pattern, key) for pattern in patterns)}
-    kept = {key for group in groups.values() for key in [k for k in group if k not in retied] or group[:1]}
+    kept = {
+        key
+        for group in groups.values()
+        for key in [k for k in group if k not in retied] or group[:1]
+    }
     return {key: name for key, name in keys.items() if key in kept}
 
 
@@ -75,7 +79,9 @@ def config_files(root: Any) -> dict[str, str]:
     elif hasattr(config, "to_dict"):
         config = config.to_dict()
     if isinstance(config, Mapping):
-        return {"config.json": json.dumps({str(k): v for k, v in config.items()}, indent=2, default=str)}
+        return {
+            "config.json": json.dumps({str(k): v for k, v in config.items()}, indent=2, default=str)
+        }
     return {}
 
 
@@ -84,7 +90,9 @@ def with_dtype(files: dict[str, str], dtype: torch.dtype | None) -> dict[str, st
     config = json.loads(files.get("config.json", "{}"))
     if dtype is None or "model_type" not in config:
         return files
-    config["torch_dtype" if "torch_dtype" in config else "dtype"] = str(dtype).removeprefix("torch.")
+    config["torch_dtype" if "torch_dtype" in config else "dtype"] = str(dtype).removeprefix(
+        "torch."
+    )
     return files | {"config.json": json.dumps(config, indent=2, sort_keys=True) + "\n"}
 
 
@@ -124,7 +132,11 @@ def adapter_export(scope: Scope) -> tuple[dict[str, str], dict[str, str]]:
     others = [adapter for adapter in root.peft_config if adapter != name]
     covered, trainable = {keys[key] for key in chosen.values()}, set(session.trainable())
     for key, name in keys.items():
-        if name in trainable and name not in covered and not any(f".{o}." in f"{key}." for o in others):
+        if (
+            name in trainable
+            and name not in covered
+            and not any(f".{o}." in f"{key}." for o in others)
+        ):
             chosen[key] = key
     config = copy.deepcopy(config)
     config.inference_mode = True

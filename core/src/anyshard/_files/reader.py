@@ -64,10 +64,20 @@ class Reader:
         for target, box in enumerate(region.boxes()):
             corner = np.array(box.offsets, dtype=np.int64)
             starts = np.maximum(offsets, corner)
-            lengths = np.minimum(offsets + sizes, corner + np.array(box.sizes, dtype=np.int64)) - starts
+            lengths = (
+                np.minimum(offsets + sizes, corner + np.array(box.sizes, dtype=np.int64)) - starts
+            )
             hit = np.flatnonzero((lengths > 0).all(axis=1))
-            columns = (rows[hit, :2], sizes[hit], starts[hit] - offsets[hit], starts[hit] - corner, lengths[hit])
-            for (file, position), extent, skip, start, length in zip(*(c.tolist() for c in columns), strict=True):
+            columns = (
+                rows[hit, :2],
+                sizes[hit],
+                starts[hit] - offsets[hit],
+                starts[hit] - corner,
+                lengths[hit],
+            )
+            for (file, position), extent, skip, start, length in zip(
+                *(c.tolist() for c in columns), strict=True
+            ):
                 strides = tuple(math.prod(extent[dim + 1 :]) for dim in range(len(extent)))
                 position += saved.spec.dtype.itemsize * sum(map(int.__mul__, skip, strides))
                 runs.append(Run(file, position, strides, target, Box(tuple(start), tuple(length))))
@@ -95,7 +105,10 @@ class Reader:
             self.verify_blocks(file, sorted(numbers))
 
     def verify_blocks(
-        self, index: int, numbers: Iterable[int], progress: Callable[[int], None] = lambda done: None
+        self,
+        index: int,
+        numbers: Iterable[int],
+        progress: Callable[[int], None] = lambda done: None,
     ) -> None:
         self.check_sizes([index])
         file, block = self.manifest.files[index], self.manifest.block_bytes
@@ -118,7 +131,9 @@ class Reader:
         dtype = self.manifest.tensors[wanted.key].spec.dtype
         targets = list(box_views(wanted.region, out))
         for run in wanted.runs:
-            self._copy(run.file, run.position, run.strides, dtype, targets[run.target][run.box.slices])
+            self._copy(
+                run.file, run.position, run.strides, dtype, targets[run.target][run.box.slices]
+            )
 
     def load(self, key: Key, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A whole tensor, verified."""
@@ -135,9 +150,13 @@ class Reader:
         try:
             return objects.decode(blob)
         except Exception as error:
-            raise DamagedError(f"{manifest.label(key)!r} in {self.folder} is malformed: {error!r}.") from error
+            raise DamagedError(
+                f"{manifest.label(key)!r} in {self.folder} is malformed: {error!r}."
+            ) from error
 
-    def _copy(self, file: int, position: int, strides: Index, dtype: torch.dtype, out: torch.Tensor) -> None:
+    def _copy(
+        self, file: int, position: int, strides: Index, dtype: torch.dtype, out: torch.Tensor
+    ) -> None:
         span = _span(tuple(out.shape), strides)
         if span == out.numel() and out.dtype == dtype and out.is_cpu and out.is_contiguous():
             self._fill(file, position, raw_bytes(out))
@@ -175,7 +194,11 @@ def box_views(region: Region, piece: torch.Tensor) -> Iterator[torch.Tensor]:
     start = 0
     for box in region.boxes():
         count = math.prod(box.sizes)
-        yield piece if box.sizes == piece.shape else piece.view(-1)[start : start + count].view(box.sizes)
+        yield (
+            piece
+            if box.sizes == piece.shape
+            else piece.view(-1)[start : start + count].view(box.sizes)
+        )
         start += count
 
 

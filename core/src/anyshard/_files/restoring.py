@@ -66,10 +66,14 @@ class Restore:
     def _note(self, role: str, title: str, notes: Any = None) -> Any:
         present = (self._notes if notes is None else notes)[role]
         if title not in present:
-            raise StateError(f"it has no {title!r} among its {role} ({listing(present) or 'none'}).")
+            raise StateError(
+                f"it has no {title!r} among its {role} ({listing(present) or 'none'})."
+            )
         return present[title]
 
-    def _plan_shards(self, prefix: Key, shards: dict[str, Shard], excused: Collection[str] = ()) -> None:
+    def _plan_shards(
+        self, prefix: Key, shards: dict[str, Shard], excused: Collection[str] = ()
+    ) -> None:
         saved = self._reader.manifest.under(*prefix)
         if missing := [key for key in shards if (key,) not in saved and key not in excused]:
             raise StateError(f"{manifest.label(prefix)} lacks {listing(missing)}.")
@@ -78,7 +82,9 @@ class Restore:
             if (found := saved.get((key,))) is None:
                 continue
             if found.spec.shape != shard.shape:
-                raise StateError(f"{key!r} was saved with shape {found.spec.shape}, not {shard.shape}.")
+                raise StateError(
+                    f"{key!r} was saved with shape {found.spec.shape}, not {shard.shape}."
+                )
             self.claimed.add((*prefix, key))
             self._wanted.append(self._reader.plan((*prefix, key), shard.region))
             self._reads.append(partial(self._reader.read, self._wanted[-1], shard.data))
@@ -115,7 +121,9 @@ class Restore:
             full = ("optimizers", title, name, key)
             (self.claimed if name in bound.parameters else self.unclaimed).add(full)
             if name in restoring.held:
-                self._wanted.append(self._reader.plan(full, restoring.region(name, key, saved.spec.shape)))
+                self._wanted.append(
+                    self._reader.plan(full, restoring.region(name, key, saved.spec.shape))
+                )
                 self._reads.append(partial(read, name, key, self._wanted[-1]))
         self._reads += [partial(restoring.set_value, *entry) for entry in note["values"]]
         self._reads.append(restoring.commit)
@@ -130,13 +138,19 @@ class Restore:
                     f"{title!r} is kept per rank, and was saved on {len(self._reader.manifest.files)} "
                     f"ranks, not {self._peers.size}. Use as many ranks, or leave it out."
                 )
-            self._user_states.append(partial(state.load_state_dict, self._note(role, title, self._own)))
+            self._user_states.append(
+                partial(state.load_state_dict, self._note(role, title, self._own))
+            )
         for title, state in contents.states.items():
             if isinstance(state, EMA):
-                self._reads.append(partial(setattr, state, "decay", self._note("states", title)["decay"]))
+                self._reads.append(
+                    partial(setattr, state, "decay", self._note("states", title)["decay"])
+                )
                 self._plan_shards(("states", title), state._at_rest())
             elif ("states", title) not in per_rank:
-                self._user_states.append(partial(state.load_state_dict, self._note("states", title)))
+                self._user_states.append(
+                    partial(state.load_state_dict, self._note("states", title))
+                )
 
 
 def _run_all(actions: list[Callable[[], object]]) -> None:

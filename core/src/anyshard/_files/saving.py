@@ -52,7 +52,9 @@ class Buffers:
 
 
 class Save:
-    def __init__(self, series: Series, step: int, peers: Peers, afterwards: Callable[[Path], None]) -> None:
+    def __init__(
+        self, series: Series, step: int, peers: Peers, afterwards: Callable[[Path], None]
+    ) -> None:
         self.step, self.call = step, f"save({step})"
         self._series, self.peers, self._afterwards = series, peers, afterwards
         self._staging = series.directory
@@ -117,11 +119,17 @@ class Save:
 
     def _write(self, pieces: list[Piece]) -> None:
         path = self._staging / manifest.rank_file(self.peers.rank)
-        names = ["/".join(quote(part, safe="", errors="surrogatepass") for part in p.key) for p in pieces]
-        specs = {name: Spec(p.region.sizes, p.data.dtype) for name, p in zip(names, pieces, strict=True)}
+        names = [
+            "/".join(quote(part, safe="", errors="surrogatepass") for part in p.key) for p in pieces
+        ]
+        specs = {
+            name: Spec(p.region.sizes, p.data.dtype) for name, p in zip(names, pieces, strict=True)
+        }
         try:
             written = tensor_file.write(path, specs, (piece.data for piece in pieces))
-            tensors = [_describe(p, written.positions[name]) for name, p in zip(names, pieces, strict=True)]
+            tensors = [
+                _describe(p, written.positions[name]) for name, p in zip(names, pieces, strict=True)
+            ]
             self._report({"size": written.size, "xxh3": written.checksums, "tensors": tensors})
         except Exception as error:
             with suppress(OSError):
@@ -144,7 +152,9 @@ class Save:
         for rank in range(self.peers.size):
             path = self._report_path(rank)
             roll_call.poll(lambda: path.exists() or self._abandoned.is_set(), self._patience)  # noqa: B023
-            reports.append(json.loads(path.read_text()) if path.exists() else {"error": "it never finished"})
+            reports.append(
+                json.loads(path.read_text()) if path.exists() else {"error": "it never finished"}
+            )
             if "error" in reports[-1]:
                 raise CheckpointError(f"{self.call} failed on rank {rank}: {reports[-1]['error']}")
             path.unlink()

@@ -53,12 +53,16 @@ class Source:
         with open(path, "rb") as file:
             start = file.read(64)
         if start.startswith(b"version https://git-lfs"):
-            raise CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+            raise CheckpointError(
+                f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`."
+            )
         if start[8:9] == b"{" or path.suffix == ".safetensors":
             try:
                 opened = stack.enter_context(safe_open(path, "pt"))
             except SafetensorError as error:
-                raise CheckpointError(f"{path} is truncated or not safetensors: {error}.") from error
+                raise CheckpointError(
+                    f"{path} is truncated or not safetensors: {error}."
+                ) from error
             tensors = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
             self.shapes |= {key: tuple(tensor.get_shape()) for key, tensor in tensors.items()}
         else:
@@ -73,10 +77,14 @@ class _Checkpoint(Source):
         self._reader = stack.enter_context(Reader(folder))
         notes = read_notes(self._reader)["models"]
         title = only_model(notes, folder, "Load it with Checkpointer(models={NAME: model}).")
-        self._keys = {key: ("models", title, key) for (key,) in self._reader.manifest.under("models", title)}
+        self._keys = {
+            key: ("models", title, key) for (key,) in self._reader.manifest.under("models", title)
+        }
         aliases = notes[title]["aliases"].items()
         self._keys |= {key: self._keys[kept] for key, kept in aliases if kept in self._keys}
-        self.shapes = {key: self._reader.manifest.tensors[full].spec.shape for key, full in self._keys.items()}
+        self.shapes = {
+            key: self._reader.manifest.tensors[full].spec.shape for key, full in self._keys.items()
+        }
         if notes[title]["omitted"]:
             self.hint = " The checkpoint is trainable-only, so it lacks the frozen tensors."
 
@@ -89,7 +97,9 @@ class _Checkpoint(Source):
 
 def only_model(notes: Mapping[str, Any], folder: Path, remedy: str) -> str:
     if len(notes) != 1:
-        raise CheckpointError(f"{folder} has the models {listing(notes) or '(none)'}, not one. {remedy}")
+        raise CheckpointError(
+            f"{folder} has the models {listing(notes) or '(none)'}, not one. {remedy}"
+        )
     return next(iter(notes))
 
 
@@ -127,7 +137,9 @@ def refuse_other_formats(path: Path) -> None:
             f"torch.distributed.checkpoint.format_utils dcp_to_torch {folder} weights.pt"
         )
     patterns = ("*_model_states.pt", "*_optim_states.pt")
-    deepspeed = any(path.match(p) or any(path.glob(p)) or any(path.glob(f"*/{p}")) for p in patterns)
+    deepspeed = any(
+        path.match(p) or any(path.glob(p)) or any(path.glob(f"*/{p}")) for p in patterns
+    )
     if deepspeed and not any((path / name).exists() for name in _ENTRIES):
         raise CheckpointError(
             f"{folder} is a DeepSpeed checkpoint. Convert it first with the zero_to_fp32.py that "
@@ -136,7 +148,9 @@ def refuse_other_formats(path: Path) -> None:
 
 
 def _only_file(folder: Path) -> Path:
-    found = sorted(folder.glob("*.index.json")) or sorted(p for p in folder.iterdir() if p.suffix in _SUFFIXES)
+    found = sorted(folder.glob("*.index.json")) or sorted(
+        p for p in folder.iterdir() if p.suffix in _SUFFIXES
+    )
     if len(found) != 1:
         raise CheckpointError(
             f"{folder} has no {_ENTRIES[1]}, index or checkpoint, and its weights files are "
@@ -169,13 +183,21 @@ def _unpickled(path: Path) -> dict[str, torch.Tensor]:
         ) from error
     except Exception as error:
         raise CheckpointError(f"{path} is truncated or not a weights file: {error!r}.") from error
-    while isinstance(state, Mapping) and (nest := next((n for n in _NESTS if isinstance(state.get(n), Mapping)), None)):
+    while isinstance(state, Mapping) and (
+        nest := next((n for n in _NESTS if isinstance(state.get(n), Mapping)), None)
+    ):
         state = state[nest]
     items = state.items() if isinstance(state, Mapping) else ()
     tensors = {str(key): value for key, value in items if isinstance(value, torch.Tensor)}
     if not tensors:
         found = listing(state) if isinstance(state, Mapping) else type(state).__name__
-        raise CheckpointError(f"{path} has no tensors by name, at the top or under {listing(_NESTS)}; it has {found}.")
-    if odd := [key for key, value in tensors.items() if value.is_meta or hasattr(value, "_local_tensor")]:
-        raise CheckpointError(f"{path} has only one rank's shards, or no data, for {listing(odd)}. Save a full state.")
+        raise CheckpointError(
+            f"{path} has no tensors by name, at the top or under {listing(_NESTS)}; it has {found}."
+        )
+    if odd := [
+        key for key, value in tensors.items() if value.is_meta or hasattr(value, "_local_tensor")
+    ]:
+        raise CheckpointError(
+            f"{path} has only one rank's shards, or no data, for {listing(odd)}. Save a full state."
+        )
     return tensors

@@ -59,7 +59,9 @@ class Written(NamedTuple):
 
 def dtype_name(dtype: torch.dtype, of: str) -> str:
     if dtype not in _NAMES:
-        raise CheckpointError(f"{of!r} is {dtype}, which safetensors cannot hold. Convert it first.")
+        raise CheckpointError(
+            f"{of!r} is {dtype}, which safetensors cannot hold. Convert it first."
+        )
     return _NAMES[dtype]
 
 
@@ -88,7 +90,9 @@ def write(path: Path, specs: Mapping[str, Spec], tensors: Iterable[torch.Tensor]
                 file.write(chunk)
                 # Start the disk now, so that it works while the rest is being copied.
                 if blocks.size - flushed >= _CHUNK_BYTES and hasattr(os, "posix_fadvise"):
-                    os.posix_fadvise(file.fileno(), flushed, blocks.size - flushed, os.POSIX_FADV_DONTNEED)
+                    os.posix_fadvise(
+                        file.fileno(), flushed, blocks.size - flushed, os.POSIX_FADV_DONTNEED
+                    )
                     flushed = blocks.size
             file.flush()
             os.fsync(file.fileno())

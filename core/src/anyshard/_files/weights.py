@@ -37,14 +37,24 @@ def load_into(scope: Scope, path: Path, strict: bool) -> LoadResult:
 
         def plan() -> None:
             if blank := [name for name, shard in shards.items() if shard.data.is_meta]:
-                raise CheckpointError(f"{blank[0]!r} is on the meta device. Use wrap(weights=PATH).")
+                raise CheckpointError(
+                    f"{blank[0]!r} is on the meta device. Use wrap(weights=PATH)."
+                )
             source = sources.open_weights(path, stack)
-            with nullcontext() if not packaging.is_peft(packaging.root_of(scope)) else session.hooks.summon(engine=session.engine):
-                match = matching.match(source, session.model, scope.path, {n: s.shape for n, s in shards.items()})
+            with (
+                nullcontext()
+                if not packaging.is_peft(packaging.root_of(scope))
+                else session.hooks.summon(engine=session.engine)
+            ):
+                match = matching.match(
+                    source, session.model, scope.path, {n: s.shape for n, s in shards.items()}
+                )
             if session.span.size > session.peers.size:
                 match = match._replace(unexpected=[])
             matching.require_fit(source, match, strict=strict)
-            source.verify([(key, shards[n].region) for n, keys in match.found.items() for key in keys])
+            source.verify(
+                [(key, shards[n].region) for n, keys in match.found.items() for key in keys]
+            )
             for name, keys in match.found.items():
                 _require_alike(source, keys, shards[name])
             planned.append((source, match))

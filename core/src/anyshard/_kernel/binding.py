@@ -71,7 +71,10 @@ def bind(given: Optimizer, scopes: Mapping[str, Scope]) -> Bound:
     ours = isinstance(first, WrappedSession)
     groups = _name_groups(optimizer, known) if ours else None
     binding: Binding | None = first.hooks.bind_optimizer(
-        engine=first.engine, optimizer=optimizer, shards=list(first.resting.values()), peers=first.peers
+        engine=first.engine,
+        optimizer=optimizer,
+        shards=list(first.resting.values()),
+        peers=first.peers,
     )
     if binding is not None and binding.groups is not None:
         keys = {shard.name: key for key, (_, shard) in known.items()}
@@ -84,7 +87,11 @@ def bind(given: Optimizer, scopes: Mapping[str, Scope]) -> Bound:
     parameters = {}
     for key in keys_in_use:
         session, shard = known[key]
-        if binding is None and isinstance(session, WrappedSession) and shard.data is not session.parameters[shard.name]:
+        if (
+            binding is None
+            and isinstance(session, WrappedSession)
+            and shard.data is not session.parameters[shard.name]
+        ):
             view = nn.Parameter(shard.data.detach(), shard.name in session.trainable())
             parameters[key] = Stepped(session, shard, view, fed=True)
         else:
@@ -111,7 +118,9 @@ def _check_together(sessions: list[Session]) -> None:
     if len({tuple(session.span.ranks) for session in sessions if session.span.size > 1}) > 1:
         raise UnsupportedError("Modules on different ranks need an optimizer each.")
     if len({isinstance(s, WrappedSession) for s in sessions if s.backend.communicates}) > 1:
-        raise UnsupportedError("Modules wrapped by wrap() and by other code need an optimizer each.")
+        raise UnsupportedError(
+            "Modules wrapped by wrap() and by other code need an optimizer each."
+        )
     sessions.sort(key=lambda session: not isinstance(session, WrappedSession))
 
 
@@ -186,7 +195,9 @@ def _require_elementwise(optimizer: Optimizer, device: torch.device) -> None:
         shared = {k: v for k, v in vars(optimizer).items() if k not in ("step", "zero_grad")}
         vars(trial).update(shared, state=defaultdict(dict))
         vars(trial).update(_optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
-        options = copy.deepcopy({k: v for k, v in group.items() if k not in ("params", "param_names")})
+        options = copy.deepcopy(
+            {k: v for k, v in group.items() if k not in ("params", "param_names")}
+        )
         trial.param_groups = [options | {"params": pieces, "lr": 0.01}]
         seed_state(trial)
         for gradient in gradients:

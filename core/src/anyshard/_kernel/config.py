@@ -43,7 +43,9 @@ def as_float_dtype(value: str | torch.dtype | None) -> torch.dtype | None:
         return None
     dtype = _DTYPES.get(value, getattr(torch, value, None)) if isinstance(value, str) else value
     if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-        raise ConfigError(f"{value!r} is not a floating-point dtype. Use one of {listing(_DTYPES)}.")
+        raise ConfigError(
+            f"{value!r} is not a floating-point dtype. Use one of {listing(_DTYPES)}."
+        )
     return dtype
 
 

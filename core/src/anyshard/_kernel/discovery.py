@@ -90,7 +90,9 @@ def load_backend(name: str) -> tuple[Backend, Any]:
     backend = find_backend(name)
     try:
         hooks = backend.hooks
-        return backend, hook_relay(importlib.import_module(hooks) if isinstance(hooks, str) else hooks)
+        return backend, hook_relay(
+            importlib.import_module(hooks) if isinstance(hooks, str) else hooks
+        )
     except Exception as error:
         failure = _broken(catalog().claims[name][0][0], error)
         raise BackendNotFoundError(f"The backend {name!r} is broken. {failure}") from error

@@ -42,9 +42,14 @@ class Facade:
     ) -> None:
         """Make a facade from your own hook implementations, for `set_facade`."""
         require(isinstance(module, nn.Module), "module", "an nn.Module", type(module))
-        declared, relay = Backend(backend, api_version=API_VERSION, sharded=sharded), hook_relay(hooks)
+        declared, relay = (
+            Backend(backend, api_version=API_VERSION, sharded=sharded),
+            hook_relay(hooks),
+        )
         self._link = Link(
-            module, declared, lambda root, ledger: Session(declared, relay, root, Peers(group), ledger)
+            module,
+            declared,
+            lambda root, ledger: Session(declared, relay, root, Peers(group), ledger),
         )
         self._part: weakref.ref[nn.Module] | None = None
 
@@ -65,12 +70,12 @@ class Facade:
 
     @property
     def backend(self) -> str:
-        return self._link.backend.name
+        return self._link.present_backend().name
 
     @property
     def sharded(self) -> bool:
         """Whether parameters are sharded at rest."""
-        return self._link.backend.sharded
+        return self._link.present_backend().sharded
 
     @property
     def module(self) -> nn.Module:
@@ -132,7 +137,9 @@ class Facade:
         dtype: Literal["master", "compute"] = "master",
     ) -> AbstractContextManager[Any]:
         """Collective. Yield the user's module with whole parameters."""
-        return summoning.summon(self._scope(), params, recurse=recurse, writeback=writeback, dtype=dtype)
+        return summoning.summon(
+            self._scope(), params, recurse=recurse, writeback=writeback, dtype=dtype
+        )
 
     def state_dict(self, scope: StateScope = "full", *, include: Include = None) -> dict[str, Any]:
         """CPU copies under the plain model's keys. Collective, unless `scope` is "sharded"."""

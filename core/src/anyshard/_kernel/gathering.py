@@ -38,7 +38,9 @@ class Layout:
         """Whether the parts, laid end to end, are the flattened tensor."""
         regions = self.parts.values()
         starts = itertools.accumulate((region.numel for region in regions), initial=0)
-        return all(region.flat_start == start for region, start in zip(regions, starts, strict=False))
+        return all(
+            region.flat_start == start for region, start in zip(regions, starts, strict=False)
+        )
 
 
 class Gathering:
@@ -104,7 +106,9 @@ class Gathering:
                 yield layout.name, self._assemble(layout, pieces)
 
     @torch.no_grad()
-    def _assemble(self, layout: Layout, pieces: dict[tuple[str, int], torch.Tensor]) -> torch.Tensor:
+    def _assemble(
+        self, layout: Layout, pieces: dict[tuple[str, int], torch.Tensor]
+    ) -> torch.Tensor:
         whole = torch.empty(layout.shape, dtype=layout.dtype, device=self._device)
         if not layout.travels:
             return whole.copy_(self._shards[layout.name].whole)  # type: ignore[arg-type]
@@ -151,7 +155,9 @@ class Gathering:
             sizes = [0, *map(len, segments[1:])]
             dist.all_to_all_single(staging[len(segments[0]) :], staging[:0], sizes, nothing, group)
         elif not self._everywhere:
-            dist.all_to_all_single(staging[:0], staging, nothing, [len(staging), *nothing[1:]], group)
+            dist.all_to_all_single(
+                staging[:0], staging, nothing, [len(staging), *nothing[1:]], group
+            )
         elif self._via.type != "cpu" and all(map(len, segments)):
             dist.all_gather(segments, segments[me], group)
         else:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from anyshard._kernel.declarations import Backend
+from anyshard._kernel.defaults import SINGLE
 from anyshard._kernel.errors import ModuleFreedError
 from anyshard._kernel.session import Ledger, Session
 
@@ -35,6 +36,11 @@ class Link:
     def current(self) -> bool:
         """False once an unsharded module is plain again. A sharded one never is."""
         return self.backend.sharded or not (self.closed or self.root() is None)
+
+    def present_backend(self) -> Backend:
+        """A module that was plain may have been wrapped since."""
+        provisional = self.backend is SINGLE and self.current
+        return self.session().backend if provisional else self.backend
 
     def module(self) -> nn.Module:
         root = self.root()

@@ -131,7 +131,9 @@ class ModelMap:
             self._attributes[owner_id].append(attribute)
         for path, module in self.modules.items():
             order = {attribute: index for index, attribute in enumerate(module._parameters)}
-            self._attributes[id(module)].sort(key=lambda attribute: order.get(attribute, len(order)))
+            self._attributes[id(module)].sort(
+                key=lambda attribute: order.get(attribute, len(order))
+            )
             for attribute in self._attributes[id(module)]:
                 key, group = join(path, attribute), group_of[id(module), attribute]
                 if (id(module), attribute) not in self._names:

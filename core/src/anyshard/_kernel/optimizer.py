@@ -71,7 +71,9 @@ class PreparedOptimizer(Optimizer):
                 holder, name = stepped.holder, stepped.shard.name
                 if used is not None and name not in used:
                     holder.grad = None
-                elif stepped.fed and holder.numel() and (gradient := gradients.get(name)) is not None:
+                elif (
+                    stepped.fed and holder.numel() and (gradient := gradients.get(name)) is not None
+                ):
                     holder.grad = gradient.to(holder)
                     fed.append(holder)
             try:
@@ -110,10 +112,14 @@ class PreparedOptimizer(Optimizer):
         optimizer_state.load_state_dict(self._bound, state, from_rank0, self._loss_scale)
 
     def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
-        raise UnsupportedError("Add groups before prepare_optimizer, or prepare a second optimizer.")
+        raise UnsupportedError(
+            "Add groups before prepare_optimizer, or prepare a second optimizer."
+        )
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
-        raise UnsupportedError("A prepared optimizer cannot be copied or pickled. Use state_dict().")
+        raise UnsupportedError(
+            "A prepared optimizer cannot be copied or pickled. Use state_dict()."
+        )
 
     def __repr__(self) -> str:
         return f"Prepared{self._original!r}"
@@ -129,11 +135,18 @@ def prepare_optimizer(
     optimizer: Optimizer, model: nn.Module | Mapping[str, nn.Module]
 ) -> PreparedOptimizer:
     """Bind a torch optimizer to a wrapped module, or to a dict of them, and return the one to use."""
-    require(isinstance(getattr(optimizer, "param_groups", None), list), "optimizer", "a torch optimizer", type(optimizer))
+    require(
+        isinstance(getattr(optimizer, "param_groups", None), list),
+        "optimizer",
+        "a torch optimizer",
+        type(optimizer),
+    )
     if isinstance(optimizer, PreparedOptimizer):
         raise ConfigError("This optimizer is prepared already. Use it as it is.")
     modules = {"": model} if isinstance(model, nn.Module) else model
-    named = isinstance(modules, Mapping) and modules and all(isinstance(key, str) for key in modules)
+    named = (
+        isinstance(modules, Mapping) and modules and all(isinstance(key, str) for key in modules)
+    )
     require(bool(named), "model", "a module, or a dict of modules by name", type(model))
     facades = {prefix: get_facade(module) for prefix, module in modules.items()}
     if len({id(facade) for facade in facades.values()}) < len(facades):

@@ -26,7 +26,9 @@ _LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "captur
 
 
 def widest_peers(bound: Bound) -> Peers:
-    return max((session.peers for session, _ in bound.members()), key=lambda p: p.size, default=Peers())
+    return max(
+        (session.peers for session, _ in bound.members()), key=lambda p: p.size, default=Peers()
+    )
 
 
 def views(bound: Bound) -> Iterator[tuple[str, str, Shard | Any, bool]]:
@@ -74,7 +76,9 @@ def _piece(stepped: Stepped, like_holder: torch.Tensor) -> torch.Tensor:
 
 def describe_groups(bound: Bound) -> list[dict[str, Any]]:
     return [
-        copy.deepcopy({key: value for key, value in group.items() if key not in ("params", "param_names")})
+        copy.deepcopy(
+            {key: value for key, value in group.items() if key not in ("params", "param_names")}
+        )
         | {"params": list(names)}
         for group, names in zip(bound.options, bound.groups, strict=True)
     ]
@@ -114,7 +118,9 @@ class Restoring:
     def __init__(self, bound: Bound, groups: Any) -> None:
         self._bound, self.held = bound, held_here(bound)
         self._groups = _match_groups(bound, groups)
-        self._group_of = {n: g for g, names in zip(bound.options, bound.groups, strict=True) for n in names}
+        self._group_of = {
+            n: g for g, names in zip(bound.options, bound.groups, strict=True) for n in names
+        }
         self._state: dict[torch.Tensor, dict[str, Any]] = defaultdict(dict)
 
     def region(self, name: str, key: str, shape: Index) -> Region:
@@ -146,7 +152,9 @@ class Restoring:
                 state[key] = old if exact else old.zero_()
             else:
                 make = torch.empty_like if exact else torch.zeros_like
-                state[key] = make(holder.detach(), dtype=dtype, memory_format=torch.contiguous_format)
+                state[key] = make(
+                    holder.detach(), dtype=dtype, memory_format=torch.contiguous_format
+                )
         return _piece(stepped, state[key])
 
     def set_value(self, name: str, key: str, value: Any) -> None:
@@ -171,7 +179,10 @@ def _match_groups(bound: Bound, saved: Sequence[Any]) -> list[tuple[Any, Any]]:
     if len(saved) != len(mine):
         # Some engines delete the groups that have nothing to train.
         mine = [(group, names) for group, names in mine if trained.intersection(names)]
-        count, saved = len(saved), [group for group in saved if trained.intersection(group["params"])]
+        count, saved = (
+            len(saved),
+            [group for group in saved if trained.intersection(group["params"])],
+        )
         if len(saved) != len(mine) or not mine:
             raise StateError(
                 f"The saved optimizer has {count} groups and this one has {len(bound.groups)}. "
@@ -198,10 +209,14 @@ def _match_groups(bound: Bound, saved: Sequence[Any]) -> list[tuple[Any, Any]]:
 
 def require_known(bound: Bound, names: Any) -> None:
     if unknown := [name for name in names if name not in bound.parameters]:
-        raise StateError(f"The saved optimizer has state for {listing(unknown)}; this one does not step it.")
+        raise StateError(
+            f"The saved optimizer has state for {listing(unknown)}; this one does not step it."
+        )
 
 
-def load_state_dict(bound: Bound, state: Any, from_rank0: bool, loss_scale: LossScale | None) -> None:
+def load_state_dict(
+    bound: Bound, state: Any, from_rank0: bool, loss_scale: LossScale | None
+) -> None:
     call, peers = "optimizer.load_state_dict", widest_peers(bound)
     peers.roll_call(call)
     from_rank0 = states.is_from_rank0(peers, state, from_rank0, call)
@@ -239,7 +254,9 @@ def load_state_dict(bound: Bound, state: Any, from_rank0: bool, loss_scale: Loss
         for label, tensor in arriving:
             name, key, sizes = json.loads(label)
             if name in restoring.held:
-                piece = restoring.region(name, key, tuple(sizes)).cut(tensor) if from_rank0 else tensor
+                piece = (
+                    restoring.region(name, key, tuple(sizes)).cut(tensor) if from_rank0 else tensor
+                )
                 restoring.target(name, key, tuple(sizes), tensor.dtype).copy_(piece)
     for name, key, value in plain:
         restoring.set_value(name, key, value)

@@ -145,7 +145,9 @@ def _buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
         yield from batched_by_bytes(alike, lambda tensor: tensor.nbytes, BUCKET_BYTES)
 
 
-def batched_by_bytes(items: Iterable[T], size: Callable[[T], int], limit: float) -> Iterator[list[T]]:
+def batched_by_bytes(
+    items: Iterable[T], size: Callable[[T], int], limit: float
+) -> Iterator[list[T]]:
     """Runs of items that fit `limit`; a larger item goes alone."""
     batch: list[T] = []
     total = 0

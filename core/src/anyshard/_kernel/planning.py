@@ -65,7 +65,9 @@ def require_same_model(plan: Plan) -> None:
 
 
 def _require_unwrapped(module: nn.Module) -> None:
-    links = [link for inner in module.modules() if (link := registered_link(inner)) and link.current]
+    links = [
+        link for inner in module.modules() if (link := registered_link(inner)) and link.current
+    ]
     try:
         owner = links[0].backend.name if links else get_facade(module).backend
     except UnsupportedError:
@@ -105,7 +107,9 @@ def _check_features(backend: Backend, config: WrapConfig, world: World) -> None:
 
 
 def _check_model(model: ModelMap, backend: Backend, config: WrapConfig) -> None:
-    if missing := [name for name in config.methods if not callable(getattr(model.root, name, None))]:
+    if missing := [
+        name for name in config.methods if not callable(getattr(model.root, name, None))
+    ]:
         raise ConfigError(f"methods: {type(model.root).__name__} has no method {listing(missing)}.")
     parameters = {name: model.parameter(name) for name in model.slots}
     if lazy := [name for name, p in parameters.items() if nn.parameter.is_lazy(p)]:
@@ -129,7 +133,9 @@ def _ignored(model: ModelMap, config: WrapConfig) -> frozenset[str]:
         known = model.path_of(item) if isinstance(item, nn.Module) else names.get(id(item))
         if known is None:
             raise ConfigError(f"ignore has a {type(item).__name__} that is not part of this model.")
-        ignored.update(names[id(p)] for p in (item.parameters() if isinstance(item, nn.Module) else [item]))
+        ignored.update(
+            names[id(p)] for p in (item.parameters() if isinstance(item, nn.Module) else [item])
+        )
     return frozenset(ignored)
 
 
@@ -153,12 +159,22 @@ def _given_ranks(given: Any, world: World) -> tuple[DeviceMesh, dist.ProcessGrou
     if isinstance(given, dist.ProcessGroup):
         return DeviceMesh.from_group(given, kind, mesh_dim_names=("shard",)), given
     if given.get_coordinate() is None:
-        raise ConfigError(f"Rank {world.rank} is not in mesh. Call wrap() only on the mesh's ranks.")
+        raise ConfigError(
+            f"Rank {world.rank} is not in mesh. Call wrap() only on the mesh's ranks."
+        )
     if given.ndim == 1:
         return _given_ranks(given.get_group(), world)
     if given.ndim > 2:
-        raise ConfigError(f"mesh must be (shard) or (replicate, shard), not {given.ndim}-dimensional.")
+        raise ConfigError(
+            f"mesh must be (shard) or (replicate, shard), not {given.ndim}-dimensional."
+        )
     ranks = sorted(given.mesh.flatten().tolist())
-    group = dist.group.WORLD if len(ranks) == world.size else dist.new_group(ranks, use_local_synchronization=True)
+    group = (
+        dist.group.WORLD
+        if len(ranks) == world.size
+        else dist.new_group(ranks, use_local_synchronization=True)
+    )
     names = ("replicate", "shard")
-    return DeviceMesh.from_group(given.get_all_groups(), kind, given.mesh, mesh_dim_names=names), group  # type: ignore[return-value]
+    return DeviceMesh.from_group(
+        given.get_all_groups(), kind, given.mesh, mesh_dim_names=names
+    ), group  # type: ignore[return-value]

@@ -40,7 +40,9 @@ def master_dtype(parameter: torch.Tensor, precision: Precision, keep_fp32: bool)
 def buffer_dtype(buffer: torch.Tensor, precision: Precision) -> torch.dtype:
     if not buffer.is_floating_point():
         return buffer.dtype
-    return precision.buffer or (torch.float32 if precision.compute == torch.float32 else buffer.dtype)
+    return precision.buffer or (
+        torch.float32 if precision.compute == torch.float32 else buffer.dtype
+    )
 
 
 def autocast(precision: Precision, device: torch.device) -> Any:

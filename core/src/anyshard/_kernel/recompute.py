@@ -38,7 +38,9 @@ def apply(modules: list[nn.Module], recompute_context: Context = nullcontext) ->
         vars(module)["forward"] = functools.partial(_checkpointed, module, own, recompute_context)
 
 
-def _checkpointed(module: nn.Module, own: Any, context: Context, /, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(
+    module: nn.Module, own: Any, context: Context, /, *args: Any, **kwargs: Any
+) -> Any:
     forward = own or functools.partial(type(module).forward, module)
     if not (module.training and torch.is_grad_enabled()):
         return forward(*args, **kwargs)

@@ -86,7 +86,9 @@ class Session:
     def loose(self) -> dict[str, nn.Parameter]:
         """The parameters that the engine leaves alone, and whose gradients the core averages."""
         managed = {shard.name for shard in self.managed}
-        return {name: self.model.parameter(name) for name in self.model.slots if name not in managed}
+        return {
+            name: self.model.parameter(name) for name in self.model.slots if name not in managed
+        }
 
     @cached_property
     def resting(self) -> dict[str, Shard]:
@@ -158,7 +160,11 @@ class Session:
         self.require_not_summoned("Reading gradients")
         self.hooks.reshard(engine=self.engine)
         reduced = self.hooks.gradients(
-            engine=self.engine, model=self.model, shards=self.managed, peers=self.peers, deferred=deferred
+            engine=self.engine,
+            model=self.model,
+            shards=self.managed,
+            peers=self.peers,
+            deferred=deferred,
         )
         self.ledger.deferred = False
         if average_loose:

@@ -90,7 +90,12 @@ def _read(scope: Scope, kind: str, keys: dict[str, str]) -> dict[str, Any]:
     else:
         values = session.peers.exchange(values, "state_dict")[0] if values else {}
         gathering = Gathering(
-            wanted, session.peers, "state_dict", via=session.device, device=CPU, everywhere=kind == "full"
+            wanted,
+            session.peers,
+            "state_dict",
+            via=session.device,
+            device=CPU,
+            everywhere=kind == "full",
         )
         values |= dict(gathering)
     if kind == "rank0" and session.peers.rank:

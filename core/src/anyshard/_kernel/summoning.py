@@ -38,7 +38,9 @@ class Summoned:
         for name, is_master in self.shown.items():
             if is_master:
                 whole = self._current(name)
-                views[name] = attrs.evolve(views[name], data=views[name].region.cut(whole), whole=whole)
+                views[name] = attrs.evolve(
+                    views[name], data=views[name].region.cut(whole), whole=whole
+                )
         return views
 
     @contextmanager
@@ -73,7 +75,10 @@ class Summoned:
         needs: dict[nn.Module, dict[str, None]] = defaultdict(dict)
         for name, shard in self._resting.items():
             if self.session.backend.sharded and name not in self.shown and shard.whole is None:
-                for module in (model.modules[shard.unit], *(slot.owner for slot in model.slots[name])):
+                for module in (
+                    model.modules[shard.unit],
+                    *(slot.owner for slot in model.slots[name]),
+                ):
                     needs[module][name] = None
 
         def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -98,7 +103,9 @@ class Summoned:
             for name, whole in wholes
         ]
 
-    def _install(self, stack: ExitStack, name: str, whole: torch.Tensor, *, is_master: bool) -> None:
+    def _install(
+        self, stack: ExitStack, name: str, whole: torch.Tensor, *, is_master: bool
+    ) -> None:
         slots = self.session.model.slots[name]
         parameter = slots[0].get()
         kept = type(parameter) is nn.Parameter
@@ -166,7 +173,9 @@ def summon(
                 for attribute, buffer in list(module._buffers.items()):
                     if buffer is not None:
                         stack.enter_context(replaced(module._buffers, attribute, buffer.clone()))
-        stack.enter_context(summoned.showing(names, writeback=writeback, compute=dtype == "compute"))
+        stack.enter_context(
+            summoned.showing(names, writeback=writeback, compute=dtype == "compute")
+        )
         if outermost:
             summoned.gather_as_they_run(stack)
         yield session.model.modules[scope.path]
@@ -181,12 +190,17 @@ def _choose(scope: Scope, params: Any, recurse: bool) -> list[str]:
         inside = f"{scope.path}." if scope.path else ""
         units = {name: session.resting[name].unit for name in names}
         return [name for name, unit in units.items() if not (unit and unit.startswith(inside))]
-    known: dict[Any, str] = {key: name for key, name in scope.keys().items() if name in session.resting}
+    known: dict[Any, str] = {
+        key: name for key, name in scope.keys().items() if name in session.resting
+    }
     for name in names:
         for tensor in (session.parameters.get(name), session.model.parameter(name)):
             known[id(tensor)] = name
     items = [params] if isinstance(params, str | torch.Tensor) else list(params)
-    chosen = {known.get(item if isinstance(item, str) else id(item), session.name_of(item)) for item in items}
+    chosen = {
+        known.get(item if isinstance(item, str) else id(item), session.name_of(item))
+        for item in items
+    }
     if None in chosen:
         strangers = [item for item in items if isinstance(item, str) and item not in known]
         raise ConfigError(

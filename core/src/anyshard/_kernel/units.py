@@ -38,7 +38,9 @@ def mark_unit(module: M, min_params: int | None = None, **overrides: bool) -> M:
     if min_params is not None:
         require_count("min_params", min_params, least=0)
     for name, value in overrides.items():
-        require(name in _OVERRIDES, "An override of mark_unit", f"one of {listing(_OVERRIDES)}", name)
+        require(
+            name in _OVERRIDES, "An override of mark_unit", f"one of {listing(_OVERRIDES)}", name
+        )
         require(isinstance(value, bool), name, "True or False", value)
     _require_forward(module)
     if sum(parameter.numel() for parameter in module.parameters()) >= (min_params or 0):
@@ -54,7 +56,9 @@ def override(module: nn.Module, setting: str) -> bool | None:
 def choose_modules(model: ModelMap, selector: Any, setting: str) -> list[str]:
     """The paths that classes, a predicate or a size policy select; for None, the default blocks."""
     if selector is None:
-        return _declared_blocks(model) or _repeated_blocks(model) or _by_size(model, _DEFAULT_POLICY)
+        return (
+            _declared_blocks(model) or _repeated_blocks(model) or _by_size(model, _DEFAULT_POLICY)
+        )
     if isinstance(selector, SizePolicy):
         return _by_size(model, selector)
     matches = selector if callable(selector) else lambda module: isinstance(module, selector)

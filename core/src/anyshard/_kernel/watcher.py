@@ -68,7 +68,9 @@ class BackwardWatcher:
 
     def _watch_parameter(self, name: str, tensor: Any) -> RemovableHandle:
         hook = weakly(self._arrived, name)
-        register = tensor.register_post_accumulate_grad_hook if tensor.is_leaf else tensor.register_hook
+        register = (
+            tensor.register_post_accumulate_grad_hook if tensor.is_leaf else tensor.register_hook
+        )
         handle: RemovableHandle = register(hook)
         return handle
 

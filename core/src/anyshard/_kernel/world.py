@@ -147,7 +147,9 @@ class World:
         self.close()
 
     def __repr__(self) -> str:
-        return f"World(rank={self.rank}, size={self.size}, device={self.device}, {self._grid.sizes})"
+        return (
+            f"World(rank={self.rank}, size={self.size}, device={self.device}, {self._grid.sizes})"
+        )
 
     def _require_open(self) -> None:
         if active_world() is not self:
@@ -164,7 +166,10 @@ def init(
     timeout: float = roll_call.DEFAULT_TIMEOUT,
     seed: int | None = None,
 ) -> World:
-    """Join the job that torchrun started, adopt a process group, or run as one process."""
+    """Join the job that torchrun started, adopt a process group, or run as one process.
+
+    Called again with no sizes, it returns the world that is open.
+    """
     global _world
     sizes = {"pipeline": pipeline, "replicate": replicate, "context": context, "tensor": tensor}
     for axis, size in sizes.items():
@@ -172,6 +177,7 @@ def init(
     require(is_number(timeout) and 0 < timeout < math.inf, "timeout", "seconds above 0", timeout)
     if seed is not None:
         require_count("seed", seed, least=0)
+    laid_out = max(sizes.values()) > 1
     sizes["shard"] = _shard_size(sizes)
 
     world = active_world()
@@ -181,7 +187,9 @@ def init(
         if owns_group:
             _start_group(chosen, timedelta(seconds=timeout))
         world = _world = World(Grid(sizes, chosen.type, timeout), chosen, timeout, owns_group)
-    elif world._grid.sizes != sizes or (device and _choose_device(device) != world.device):
+    elif (laid_out and world._grid.sizes != sizes) or (
+        device and _choose_device(device) != world.device
+    ):
         raise ConfigError(
             f"init() was already called, perhaps by wrap(), and gave {world!r}. "
             "Call it once, before wrap(), or close that world first."
@@ -213,7 +221,9 @@ def seed_all(seed: int) -> None:
 
 
 def _wide(value: torch.Tensor) -> torch.dtype:
-    return torch.promote_types(value.dtype, torch.float32 if value.is_floating_point() else torch.long)
+    return torch.promote_types(
+        value.dtype, torch.float32 if value.is_floating_point() else torch.long
+    )
 
 
 def _shard_size(sizes: dict[str, int]) -> int:
@@ -253,7 +263,9 @@ def _start_group(device: torch.device, timeout: timedelta) -> None:
     rank, size = 0, 1
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         if missing := [v for v in ("RANK", "MASTER_ADDR", "MASTER_PORT") if v not in os.environ]:
-            raise ConfigError(f"WORLD_SIZE is set but {listing(missing)} not. Launch with torchrun.")
+            raise ConfigError(
+                f"WORLD_SIZE is set but {listing(missing)} not. Launch with torchrun."
+            )
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
         store = _fresh_namespace(store, rank, size)
     # gloo beside NCCL lets ranks agree on host values without waiting for the GPU.
@@ -275,7 +287,9 @@ def _fresh_namespace(store: Any, rank: int, size: int) -> Any:
                 if store.check([f"{name}/joined/{other}"]):
                     waiting.remove(other)
                 elif store.check([f"anyshard/ask/{other}"]):
-                    store.set(f"anyshard/answer/{store.get(f'anyshard/ask/{other}').decode()}", name)
+                    store.set(
+                        f"anyshard/answer/{store.get(f'anyshard/ask/{other}').decode()}", name
+                    )
             return not waiting
 
         if not roll_call.poll(all_answered, store.timeout.total_seconds()):

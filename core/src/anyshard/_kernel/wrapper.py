@@ -1,4 +1,4 @@
-"""The module that `wrap` returns, and the guards on calls that go around it."""
+"""The module that `wrap` returns."""
 
 from __future__ import annotations
 
@@ -10,16 +10,21 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import nn
 
-from anyshard._kernel import precision, state
-from anyshard._kernel.brackets import bracket, eager, open_stack
+from anyshard._kernel import guards, precision, state
+from anyshard._kernel.brackets import eager
 from anyshard._kernel.config import Precision
-from anyshard._kernel.errors import ModuleFreedError, StateError, UnsupportedError
+from anyshard._kernel.errors import ModuleFreedError, UnsupportedError
 from anyshard._kernel.links import Link
 from anyshard._kernel.names import join
-from anyshard._kernel.registry import register, registered_link
+from anyshard._kernel.registry import register
 from anyshard._kernel.session import Scope
 from anyshard._kernel.watcher import differentiable_tensors, in_backward, weakly
 from anyshard._kernel.wrapped_session import WrappedSession
+
+
+class _Box:
+    def __init__(self, content: Any) -> None:
+        self.content = content
 
 
 class Entry(nn.Module):
@@ -33,16 +38,18 @@ class Entry(nn.Module):
         self.observe: Callable[[list[torch.Tensor]], None] = lambda outputs: None
 
     def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Any, list[torch.Tensor]]:
-        """The tensors are given again in a list, for engines that cannot look inside the output."""
+        """Engines get a list of the tensors to hook, and the output in a box that they leave shut."""
         with ExitStack() as stack:
             for context in self.contexts:
                 stack.enter_context(context())
             output = getattr(self.module, self.method)(*args, **kwargs)
-        return output, self._announce(output)
+        return _Box(output), self._announce(output)
 
     @eager
     def _announce(self, output: Any) -> list[torch.Tensor]:
         tensors = differentiable_tensors(output) if torch.is_grad_enabled() else []
+        # An in-place change of a view drops its hooks, but not those of its base.
+        tensors = [t if t._base is None or t._base.is_leaf else t._base for t in tensors]
         self.observe(tensors)
         return tensors
 
@@ -58,7 +65,7 @@ class Wrapped(nn.Module):
         vars(self).update(_anyshard_session=session, _anyshard_entry=entry, _anyshard_link=link)
         entry.observe = weakly(session.after_forward)
         register(self, link, (session.engine, entry, entry.module))
-        _install_guards(session)
+        guards.install(session)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._anyshard_call("__call__", *args, **kwargs)
@@ -68,7 +75,7 @@ class Wrapped(nn.Module):
         if session is None:
             return getattr(self._anyshard_entry.module, method)(*args, **kwargs)
         try:
-            return self._anyshard_engine(*args, **kwargs)[0]
+            return self._anyshard_engine(*args, **kwargs)[0].content
         finally:
             _end_call(session)
 
@@ -87,7 +94,9 @@ class Wrapped(nn.Module):
         shown = session.ledger.summoned.shown if session.ledger.summoned else ()
         for key, name in session.model.aliases.items() if recurse else ():
             if key == name or not remove_duplicate:
-                tensor = session.model.parameter(name) if name in shown else session.parameters[name]
+                tensor = (
+                    session.model.parameter(name) if name in shown else session.parameters[name]
+                )
                 yield join(prefix, key), tensor
 
     def named_buffers(
@@ -103,7 +112,9 @@ class Wrapped(nn.Module):
         session = self._anyshard_link.session()
         session.zero_grad(session.resting, set_to_none)
 
-    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
+    def state_dict(
+        self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
+    ) -> Any:  # type: ignore[override]
         """The facade's full state, so this too is collective."""
         full = state.state_dict(Scope(self._anyshard_link.session(), ""), "full", None)
         destination = {} if destination is None else destination
@@ -114,8 +125,12 @@ class Wrapped(nn.Module):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         if assign:
-            raise UnsupportedError("assign=True would take the parameters from the engine. Omit it.")
-        return state.load_state_dict(Scope(self._anyshard_link.session(), ""), state_dict, strict, False)
+            raise UnsupportedError(
+                "assign=True would take the parameters from the engine. Omit it."
+            )
+        return state.load_state_dict(
+            Scope(self._anyshard_link.session(), ""), state_dict, strict, False
+        )
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         session = self._anyshard_session
@@ -157,73 +172,7 @@ def _begin_call(wrapped: Wrapped, method: str) -> WrappedSession | None:
 @eager
 def _end_call(session: WrappedSession) -> None:
     session.calls_open -= 1
-    if session.backend.sharded and not (torch.is_grad_enabled() or session.calls_open or in_backward()):
+    if session.backend.sharded and not (
+        torch.is_grad_enabled() or session.calls_open or in_backward()
+    ):
         session.hooks.reshard(engine=session.engine)
-
-
-def _install_guards(session: WrappedSession) -> None:
-    """The hooks are plain functions that ask the registry, so a copy of the model ignores them."""
-    model = session.model
-    if session.backend.sharded:
-        owners = [slot.owner for name in session.units[-1].names for slot in model.slots[name]]
-        units = [unit.module for unit in session.units[:-1]]
-        for module in dict.fromkeys([model.root, *owners, *units]):
-            module.register_forward_pre_hook(_guard_sharded, prepend=True)
-        for index, unit in enumerate(session.units):
-            unit.module.register_forward_pre_hook(_UnitEntered(index))
-    elif session.peers.size > 1:
-        model.root.register_forward_pre_hook(_guard_dropped)
-    if session.config.precision.mixed:
-        session.handles += bracket(model.root, _autocast_inner_call)
-    session.handles += precision.protect_layers(model, session.config.precision)
-
-
-class _UnitEntered:
-    def __init__(self, index: int) -> None:
-        self.index = index
-
-    @eager
-    def __call__(self, module: nn.Module, args: Any) -> None:
-        session = _session_of(module)
-        if session is not None and session.ledger.summoned is None:
-            session.unit_entered(self.index)
-
-
-def _session_of(module: nn.Module) -> WrappedSession | None:
-    link = registered_link(module)
-    session = link.session() if link is not None and link.current else None
-    return session if isinstance(session, WrappedSession) else None
-
-
-@eager
-def _guard_sharded(module: nn.Module, args: Any) -> None:
-    session = _session_of(module)
-    if session is not None and not (session.calls_open or session.ledger.summoned or in_backward()):
-        raise StateError(
-            f"{type(module).__name__} was called directly, but its parameters are sharded. Call the "
-            "module that wrap() returned; for another method, pass its name in wrap(methods=...) "
-            "or call it inside summon_full_parameters()."
-        )
-
-
-@eager
-def _guard_dropped(module: nn.Module, args: Any) -> None:
-    link = registered_link(module)
-    dropped = link is not None and link.root() is None and not link.closed
-    if dropped and module.training and torch.is_grad_enabled():
-        raise ModuleFreedError(
-            "The module that wrap() returned was dropped, so the ranks would train apart. "
-            "Keep it and call it: model = anyshard.wrap(model, ...)."
-        )
-
-
-@eager
-def _autocast_inner_call(module: nn.Module, args: Any, kwargs: Any) -> None:
-    stack, session = open_stack(module), _session_of(module)
-    if session is None or session.calls_open:
-        return
-    summoned = session.ledger.summoned
-    dtypes = {s.data.dtype for s in session.resting.values() if s.data.is_floating_point()}
-    # Summoned masters of one dtype run as the plain model does.
-    if summoned is None or summoned.compute or dtypes != {torch.float32}:
-        stack.enter_context(precision.autocast(session.config.precision, session.device))

@@ -10,7 +10,12 @@ if TYPE_CHECKING:
     from anyshard.testing._ranks import run_ranks as run_ranks
 else:
     # Lazy, because every pytest run imports this package for its command-line option.
-    _HOMES = {"CheckResult": "_check", "check": "_check", "RankError": "_ranks", "run_ranks": "_ranks"}
+    _HOMES = {
+        "CheckResult": "_check",
+        "check": "_check",
+        "RankError": "_ranks",
+        "run_ranks": "_ranks",
+    }
     __all__ = list(_HOMES)
 
     def __getattr__(name):

@@ -76,7 +76,9 @@ def check(
     """
     require_count("ranks", ranks)
     require_count("steps", steps, least=2)
-    require(is_number(tolerance) and tolerance >= 0, "tolerance", "a number of at least 0", tolerance)
+    require(
+        is_number(tolerance) and tolerance >= 0, "tolerance", "a number of at least 0", tolerance
+    )
     if isinstance(target, str):
         _split(target)
     results = []
@@ -84,12 +86,17 @@ def check(
         size = ranks if find_backend(name).communicates else 1
         with tempfile.TemporaryDirectory(prefix="anyshard-check-") as folder:
             try:
-                each = run_ranks(_rehearse, size, target, name, steps, tolerance, folder, timeout=timeout)
+                each = run_ranks(
+                    _rehearse, size, target, name, steps, tolerance, folder, timeout=timeout
+                )
             except RankError as error:
                 first_report = str(error).split("\nrank ")[0]
                 results.append(CheckResult(name, ok=False, error=first_report))
                 continue
-        most = {key: max(getattr(r, key) for r in each) for key in ("parameter_bytes", "optimizer_bytes")}
+        most = {
+            key: max(getattr(r, key) for r in each)
+            for key in ("parameter_bytes", "optimizer_bytes")
+        }
         results.append(attrs.evolve(each[0], **most))
     return results
 
@@ -121,13 +128,19 @@ def _build(function: Callable[[], Any], seed: int = 0) -> dict[str, Any]:
     case = dict(zip(_FIELDS, given, strict=False)) if isinstance(given, tuple | list) else given
     fits = isinstance(case, Mapping) and set(_FIELDS[:3]) <= case.keys() <= set(_FIELDS)
     if not (fits and isinstance(case["model"], nn.Module) and callable(case["loss"])):
-        raise ConfigError("The function must return (model, batches, loss), or a dict with those keys.")
+        raise ConfigError(
+            "The function must return (model, batches, loss), or a dict with those keys."
+        )
     # Adam would hide a gradient of the wrong scale.
-    default = {"optimizer": lambda model: torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)}
+    default = {
+        "optimizer": lambda model: torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    }
     return {"settings": {}, **default, **case}
 
 
-def _rehearse(target: Target, backend: str, steps: int, tolerance: float, folder: str) -> CheckResult:
+def _rehearse(
+    target: Target, backend: str, steps: int, tolerance: float, folder: str
+) -> CheckResult:
     world, function = init(device="cpu"), _resolve(target)
     plain = _build(function)
     batches = list(itertools.islice(plain["batches"], steps * world.size))
@@ -163,16 +176,23 @@ def _rehearse(target: Target, backend: str, steps: int, tolerance: float, folder
         state = get_facade(model).state_dict("rank0")
         if not world.is_main:
             continue
-        expected = _plain_step(plain["model"], reference, [
-            partial(loss_of, plain["loss"], plain["model"], step, rank) for rank in range(world.size)
-        ])
+        expected = _plain_step(
+            plain["model"],
+            reference,
+            [
+                partial(loss_of, plain["loss"], plain["model"], step, rank)
+                for rank in range(world.size)
+            ],
+        )
         wanted = plain["model"].state_dict() | {"the gradient norm": expected}
         for name, difference in _differences(state | {"the gradient norm": norm}, wanted):
             largest = max(largest, difference)
             if difference > tolerance and first[0] is None:
                 first = (step, name)  # type: ignore[assignment]
     modules = list(plain["model"].modules())
-    notes = [n for kind, n in _NOTES.items() if any(isinstance(m, kind) and m.training for m in modules)]
+    notes = [
+        n for kind, n in _NOTES.items() if any(isinstance(m, kind) and m.training for m in modules)
+    ]
     held = (parameter_bytes(model), optimizer_bytes(optimizer))
     return CheckResult(backend, first[0] is None, largest, *first, *held, tuple(notes))
 
@@ -191,7 +211,9 @@ def _plain_step(model: nn.Module, optimizer: Any, losses: list[Callable[[], Any]
     return norm
 
 
-def _differences(state: Mapping[str, Any], expected: Mapping[str, Any]) -> Iterable[tuple[str, float]]:
+def _differences(
+    state: Mapping[str, Any], expected: Mapping[str, Any]
+) -> Iterable[tuple[str, float]]:
     """Absolute for values up to 1, relative above. What cannot be compared differs wholly."""
     for name, wanted in expected.items():
         if not isinstance(wanted, torch.Tensor) or not wanted.numel():

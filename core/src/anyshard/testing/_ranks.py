@@ -89,7 +89,9 @@ def run_ranks(
         failure = _supervise(processes, folder, timeout)
         outputs = [_read(folder / f"{rank}.log") for rank in range(world_size)]
         if failure is not None:
-            shown = (f"\n--- output of rank {r} ---\n{o[-6000:]}" for r, o in enumerate(outputs) if o)
+            shown = (
+                f"\n--- output of rank {r} ---\n{o[-6000:]}" for r, o in enumerate(outputs) if o
+            )
             raise RankError(failure + "".join(shown))
         sys.stdout.write("".join(outputs))
         results = (folder / f"{rank}.result" for rank in range(world_size))
@@ -101,7 +103,11 @@ def _loopback_store() -> Any:
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     return dist.TCPStore(
-        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        "127.0.0.1",
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
     )
 
 
@@ -159,7 +165,9 @@ def _read(path: Path) -> str:
     return path.read_text(errors="replace") if path.exists() else ""
 
 
-def _rank_main(job: bytes, environment: dict[str, str], stem: Path, device: str | None, timeout: float) -> None:
+def _rank_main(
+    job: bytes, environment: dict[str, str], stem: Path, device: str | None, timeout: float
+) -> None:
     os.setpgid(0, 0)
     # A collection would otherwise copy every page that is shared with the forkserver.
     gc.freeze()

@@ -52,7 +52,9 @@ def no_sync(engine: nn.Module) -> AbstractContextManager[object] | None:
 
 
 @hookimpl
-def gradients(engine: nn.Module, shards: Sequence[Shard], deferred: bool) -> dict[str, torch.Tensor] | None:
+def gradients(
+    engine: nn.Module, shards: Sequence[Shard], deferred: bool
+) -> dict[str, torch.Tensor] | None:
     """Spare the default's all-reduce when other code's DDP has reduced already."""
     if deferred and last_forward_synced(engine):
         return {shard.name: grad for shard in shards if (grad := shard.data.grad) is not None}

@@ -75,7 +75,9 @@ class BackwardDrivenDDP(DistributedDataParallel):
 
 
 def last_forward_synced(engine: nn.Module) -> bool:
-    foreign = isinstance(engine, DistributedDataParallel) and not isinstance(engine, BackwardDrivenDDP)
+    foreign = isinstance(engine, DistributedDataParallel) and not isinstance(
+        engine, BackwardDrivenDDP
+    )
     return foreign and bool(engine.require_forward_param_sync)
 
 

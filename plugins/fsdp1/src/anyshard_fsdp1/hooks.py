@@ -14,7 +14,17 @@ from torch.distributed.fsdp import CPUOffload, MixedPrecision, ShardingStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from anyshard import UnsupportedError
-from anyshard.backend import REMOVED, ModelMap, Peers, Plan, Shard, Unit, hookimpl, replaced, shadowed
+from anyshard.backend import (
+    REMOVED,
+    ModelMap,
+    Peers,
+    Plan,
+    Shard,
+    Unit,
+    hookimpl,
+    replaced,
+    shadowed,
+)
 from anyshard_fsdp1 import internals
 
 _REFUSED = {
@@ -66,7 +76,9 @@ def wrap(module: nn.Module, plan: Plan) -> nn.Module:
                 device_id=plan.device,
                 cpu_offload=CPUOffload(config.cpu_offload),
                 mixed_precision=MixedPrecision(
-                    param_dtype=dtypes[unit.names[0]] if config.precision.mixed and unit.names else None,
+                    param_dtype=dtypes[unit.names[0]]
+                    if config.precision.mixed and unit.names
+                    else None,
                     reduce_dtype=config.precision.reduce,
                     cast_root_forward_inputs=False,
                     _module_classes_to_ignore=(),
@@ -109,7 +121,9 @@ def no_sync(engine: nn.Module) -> AbstractContextManager[object]:
 @hookimpl
 def gradients(engine: nn.Module, shards: Sequence[Shard]) -> dict[str, torch.Tensor]:
     pieces = internals.gradient_pieces(engine)
-    return {s.name: g.view(s.data.shape) for s, g in zip(shards, pieces, strict=True) if g is not None}
+    return {
+        s.name: g.view(s.data.shape) for s, g in zip(shards, pieces, strict=True) if g is not None
+    }
 
 
 @hookimpl

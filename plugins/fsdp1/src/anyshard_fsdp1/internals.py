@@ -44,7 +44,9 @@ def recognise(module: nn.Module) -> Found | None:
     group = first.process_group
     if (across := getattr(first, "_inter_node_pg", None)) is not None:
         if group.size() * across.size() != dist.get_world_size():
-            raise UnsupportedError("Hybrid FSDP1 on a part of the world must be made by wrap(mesh=...).")
+            raise UnsupportedError(
+                "Hybrid FSDP1 on a part of the world must be made by wrap(mesh=...)."
+            )
         group = dist.group.WORLD
     return Found("fsdp1", module, group, _slots(module), first.mixed_precision.param_dtype)
 
@@ -71,7 +73,9 @@ def describe(engine: nn.Module, model: ModelMap, peers: Peers) -> list[Shard]:
     shards = []
     for unit in _units(engine):
         handle, flat = unit._handle, unit._handle.flat_param
-        across = getattr(unit, "_inter_node_pg", None) if handle.uses_sharded_strategy else peers.group
+        across = (
+            getattr(unit, "_inter_node_pg", None) if handle.uses_sharded_strategy else peers.group
+        )
         local = getattr(flat, "_local_shard", flat).data
         path = model.path_of(unit.module) or ""
         for index, (attribute, owner, _) in enumerate(flat._param_infos):
@@ -86,7 +90,9 @@ def describe(engine: nn.Module, model: ModelMap, peers: Peers) -> list[Shard]:
                     replica=0 if across is None else across.rank(),
                     replicas=1 if across is None else across.size(),
                     unit=path,
-                    holder=flat._params[index] if handle._use_orig_params and _is_foreign(engine) else flat,
+                    holder=flat._params[index]
+                    if handle._use_orig_params and _is_foreign(engine)
+                    else flat,
                     holder_offset=0 if handle._use_orig_params else info.offset_in_shard or 0,
                 )
             )
@@ -160,13 +166,19 @@ class Accumulator:
                 gradient = gradient.clone() if fresh else None
             # After a forward with no backward, FSDP1's hook may wait on a 16-bit copy that is gone.
             local = flat._local_shard
-            if gradient is not None and syncing and (gradient.shape, gradient.dtype) == (local.shape, local.dtype):
+            if (
+                gradient is not None
+                and syncing
+                and (gradient.shape, gradient.dtype) == (local.shape, local.dtype)
+            ):
                 self._add(unit, gradient.data)
             elif gradient is not None:
                 self.deferred[unit] = gradient.data
             elif self._dynamic and flat.requires_grad and unit not in self.deferred:
                 size = flat._unpadded_unsharded_size
-                self.deferred[unit] = torch.zeros(size, dtype=flat.dtype, device=unit.compute_device)
+                self.deferred[unit] = torch.zeros(
+                    size, dtype=flat.dtype, device=unit.compute_device
+                )
             flat._post_backward_called = False
             for parameter in (flat, *(flat._params or ())):
                 parameter.grad = None
@@ -208,7 +220,9 @@ def gradient_pieces(engine: nn.Module) -> Iterator[torch.Tensor | None]:
         if accumulator is None and unit._handle._use_orig_params:
             yield from (parameter.grad for parameter in flat._params)
         else:
-            yield from (None if gradient is None else _cut(gradient, i) for i in flat._shard_param_infos)
+            yield from (
+                None if gradient is None else _cut(gradient, i) for i in flat._shard_param_infos
+            )
 
 
 def _finish_in_place(unit: Any) -> torch.Tensor | None:
@@ -225,7 +239,7 @@ def _finish_in_place(unit: Any) -> torch.Tensor | None:
         if handle._use_orig_params:
             for parameter in flat._params:
                 parameter.grad = None
-            handle._reset_is_grad_none()
+            flat._is_grad_none_mask[:] = [not p.requires_grad for p in flat._params]
             handle._use_sharded_grad_views()
     return flat.grad  # type: ignore[no-any-return]
 
@@ -253,7 +267,11 @@ def reshard(engine: nn.Module) -> None:
     """A forward with no backward leaves units gathered, and the next one would reuse them."""
     for unit in _units(engine):
         handle = unit._handle
-        if unit._is_root is not None and handle.uses_sharded_strategy and not handle.needs_unshard():
+        if (
+            unit._is_root is not None
+            and handle.uses_sharded_strategy
+            and not handle.needs_unshard()
+        ):
             _runtime_utils._reshard(unit, handle, True)
         elif handle._use_orig_params and handle._skipped_use_sharded_views:
             handle._use_sharded_views()
@@ -281,7 +299,11 @@ def _is_foreign(engine: nn.Module) -> bool:
 
 def _wrappers(engine: nn.Module) -> list[Any]:
     accumulator = _accumulator(engine)
-    return accumulator.wrappers if accumulator else [m for m in engine.modules() if isinstance(m, FSDP)]
+    return (
+        accumulator.wrappers
+        if accumulator
+        else [m for m in engine.modules() if isinstance(m, FSDP)]
+    )
 
 
 def _units(engine: nn.Module) -> list[Any]:

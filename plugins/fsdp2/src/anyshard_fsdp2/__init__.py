@@ -13,7 +13,11 @@ from anyshard.backend import Backend, Found, hookimpl
 def backends() -> list[Backend]:
     return [
         Backend(
-            "fsdp2", api_version=1, hooks="anyshard_fsdp2.hooks", sharded=True, ignores=("bucket_mb",)
+            "fsdp2",
+            api_version=1,
+            hooks="anyshard_fsdp2.hooks",
+            sharded=True,
+            ignores=("bucket_mb",),
         )
     ]
 

@@ -100,5 +100,8 @@ def reshard(engine: nn.Module) -> None:
 @hookimpl
 @contextmanager
 def summon(engine: nn.Module) -> Iterator[None]:
-    with hooks_suspended(engine.modules(), "torch.distributed.fsdp"), internals.plain_classes(engine):
+    with (
+        hooks_suspended(engine.modules(), "torch.distributed.fsdp"),
+        internals.plain_classes(engine),
+    ):
         yield

@@ -27,24 +27,35 @@ def recognise(module: nn.Module) -> Found | None:
     offloads = (engine.zero_offload_optimizer(), engine.zero_offload_param())
     unreadable = {
         "zero_optimization.stage=0": stage == 0,
-        "zero_optimization.round_robin_gradients": stage < 3 and engine.zero_round_robin_gradients(),
+        "zero_optimization.round_robin_gradients": stage < 3
+        and engine.zero_round_robin_gradients(),
         "zero_optimization.zero_quantized_nontrainable_weights": engine.zero_quantized_nontrainable_weights(),
         "an offload to nvme": any(offload and offload.device == "nvme" for offload in offloads),
-        "tensor, pipeline or expert parallelism": engine.mp_world_size > 1 or engine.pipeline_parallelism or engine.has_moe_layers,
+        "tensor, pipeline or expert parallelism": engine.mp_world_size > 1
+        or engine.pipeline_parallelism
+        or engine.has_moe_layers,
     }
     for key, present in unreadable.items():
         if present:
-            raise UnsupportedError(f"anyshard cannot find the shards of a DeepSpeed engine with {key}.")
+            raise UnsupportedError(
+                f"anyshard cannot find the shards of a DeepSpeed engine with {key}."
+            )
     compute = engine.get_data_types()[0]
     return Found(f"zero{stage}", engine, engine.seq_data_parallel_group, compute_dtype=compute)
 
 
 def require(
-    engine: Any, call: str, *, accumulation: bool = False, clipping: bool = False, scaling: bool = False
+    engine: Any,
+    call: str,
+    *,
+    accumulation: bool = False,
+    clipping: bool = False,
+    scaling: bool = False,
 ) -> None:
     """Refuse a call whose meaning the engine's own config would change."""
     in_the_way = {
-        "gradient_accumulation_steps to 1": accumulation and engine.gradient_accumulation_steps() != 1,
+        "gradient_accumulation_steps to 1": accumulation
+        and engine.gradient_accumulation_steps() != 1,
         "gradient_clipping to 0": clipping and engine.gradient_clipping() > 0,
         "fp16.enabled to false": scaling and engine.fp16_enabled(),
     }
@@ -59,7 +70,11 @@ def _shards(engine: Any, model: ModelMap) -> dict[nn.Parameter, Shard]:
     partitions = Partitions.of(engine)
     flattened = {parameter for group, _, _ in partitions.flats() for parameter in group}
     named = ((name, model.parameter(name)) for name in model.slots)
-    return {p: partitions.shard(name, p) for name, p in named if p in flattened or hasattr(p, "ds_tensor")}
+    return {
+        p: partitions.shard(name, p)
+        for name, p in named
+        if p in flattened or hasattr(p, "ds_tensor")
+    }
 
 
 def describe(engine: Any, model: ModelMap) -> list[Shard]:
@@ -80,7 +95,9 @@ def bind(engine: Any, optimizer: Any, shards: Sequence[Shard]) -> Binding:
     require(engine, "prepare_optimizer", accumulation=True, clipping=True)
     local = getattr(engine.optimizer, "optimizer", None)
     if local is None or not any(optimizer is own for own in (local, engine.client_optimizer)):
-        raise ConfigError("Pass the optimizer that was given to deepspeed.initialize, or its result.")
+        raise ConfigError(
+            "Pass the optimizer that was given to deepspeed.initialize, or its result."
+        )
     partitions = Partitions.of(engine)
     groups: list[list[str]] = [[] for _ in local.param_groups]
     for index, (_, master, _) in enumerate(partitions.flats()):

@@ -42,8 +42,14 @@ def backward(engine: nn.Module, loss: torch.Tensor) -> bool | None:
 
 
 @hookimpl
-def gradients(engine: nn.Module, model: ModelMap, shards: Sequence[Shard]) -> dict[str, torch.Tensor]:
-    return engine.gradients() if isinstance(engine, ZeroModule) else foreign.gradients(engine, model, shards)
+def gradients(
+    engine: nn.Module, model: ModelMap, shards: Sequence[Shard]
+) -> dict[str, torch.Tensor]:
+    return (
+        engine.gradients()
+        if isinstance(engine, ZeroModule)
+        else foreign.gradients(engine, model, shards)
+    )
 
 
 @hookimpl
@@ -86,7 +92,9 @@ def summon(engine: nn.Module) -> Iterator[None]:
 
 
 @hookimpl
-def bind_optimizer(engine: nn.Module, optimizer: torch.optim.Optimizer, shards: Sequence[Shard]) -> Binding | None:
+def bind_optimizer(
+    engine: nn.Module, optimizer: torch.optim.Optimizer, shards: Sequence[Shard]
+) -> Binding | None:
     return None if isinstance(engine, ZeroModule) else foreign.bind(engine, optimizer, shards)
 
 

@@ -119,7 +119,11 @@ class Stages12(Partitions):
         zero = self.zero
         for index, (parameters, master, _) in enumerate(self.flats()):
             if self._is_bf16_optimizer or zero.cpu_offload:
-                flat = zero.fp32_groups_gradient_flat_partition[index] if self._is_bf16_optimizer else master.grad
+                flat = (
+                    zero.fp32_groups_gradient_flat_partition[index]
+                    if self._is_bf16_optimizer
+                    else master.grad
+                )
                 mapped = ((p, p._hp_mapping) for p in parameters)  # type: ignore[attr-defined]
                 yield from ((p, flat[m.hp_fragment_address.start :]) for p, m in mapped if m)
             elif (pieces := zero.averaged_gradients.get(index)) is not None:
@@ -160,7 +164,11 @@ class Stage3(Partitions):
         if not self._trains:
             return []
         zero = self.zero
-        lists = zero.fp16_groups, zero.fp32_partitioned_groups_flat, zero.fp16_partitioned_groups_flat
+        lists = (
+            zero.fp16_groups,
+            zero.fp32_partitioned_groups_flat,
+            zero.fp16_partitioned_groups_flat,
+        )
         return list(zip(*lists, strict=True))
 
     def take_over(self, master_dtype: Callable[[Any], torch.dtype], offloaded: bool) -> None:
@@ -171,13 +179,17 @@ class Stage3(Partitions):
         size = parameter.partition_numel()
         start = min(size * dist.get_rank(parameter.ds_process_group), parameter.ds_numel)
         count = min(size, parameter.ds_numel - start)
-        position = self.zero.grad_position.get(self.zero.get_param_id(parameter)) if self._trains else None
+        position = (
+            self.zero.grad_position.get(self.zero.get_param_id(parameter)) if self._trains else None
+        )
         holder, offset = parameter.ds_tensor, 0
         if position is not None:
             holder, offset = self.zero.fp32_partitioned_groups_flat[position[0]], position[1]
         data = _shaped(holder.data[offset : offset + count], parameter.ds_shape)
         unit = name.rpartition(".")[0]
-        return Shard(name, parameter.ds_shape, data, start, unit=unit, holder=holder, holder_offset=offset)
+        return Shard(
+            name, parameter.ds_shape, data, start, unit=unit, holder=holder, holder_offset=offset
+        )
 
     def reduced(self) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
         zero = self.zero

@@ -32,7 +32,9 @@ class ZeroModule(nn.Module):
         self._partitions: internals.Partitions | None = None
         self._prefetches = False
         units = self._choose_units(plan)
-        self._parameters_by_name = {n: plan.model.parameter(n) for unit in units for n in unit.names}
+        self._parameters_by_name = {
+            n: plan.model.parameter(n) for unit in units for n in unit.names
+        }
         if self._parameters_by_name:
             self._start(plan, units)
 
@@ -41,7 +43,9 @@ class ZeroModule(nn.Module):
         if settings.stage_of(plan) == 3:
             return plan.units()
         model = plan.model
-        names = [n for n in model.slots if model.parameter(n).requires_grad and n not in plan.ignored]
+        names = [
+            n for n in model.slots if model.parameter(n).requires_grad and n not in plan.ignored
+        ]
         return [Unit("", model.root, tuple(n for n in names if model.parameter(n).numel()), False)]
 
     def _start(self, plan: Plan, units: list[Unit]) -> None:
@@ -52,13 +56,16 @@ class ZeroModule(nn.Module):
         holders = nn.ModuleList()
         exact: dict[str, torch.Tensor] = {}
         for unit in units:
+            blank = {n for n in unit.names if parameters[n].is_meta and parameters[n].requires_grad}
             plan.place(unit.names)
             for name in unit.names:
                 parameter, (compute, master) = parameters[name], kinds[name]
-                if compute != master:
+                if compute != master and name not in blank:
                     whole = parameter.data.flatten()
-                    exact[name] = internals.stage3_piece(whole, group).clone() if stage == 3 else whole
-                    parameter.data = parameter.data.to(compute)
+                    exact[name] = (
+                        internals.stage3_piece(whole, group).clone() if stage == 3 else whole
+                    )
+                parameter.data = parameter.data.to(compute)
             holders.append(nn.ParameterList([parameters[name] for name in unit.names]))
             if stage == 3 and unit.names:
                 startup.partition(holders[-1], config, group)

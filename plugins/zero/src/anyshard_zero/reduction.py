@@ -31,7 +31,11 @@ class Reduction:
         self._trained = {name: p for name, p in parameters.items() if p.requires_grad}
         self._shapes = {name: getattr(p, "ds_shape", p.shape) for name, p in self._trained.items()}
         self._units = [[name for name in unit.names if name in self._trained] for unit in units]
-        self._stage, self._dynamic, self._device = settings.stage_of(plan), plan.config.dynamic, plan.device
+        self._stage, self._dynamic, self._device = (
+            settings.stage_of(plan),
+            plan.config.dynamic,
+            plan.device,
+        )
         self._waiting: dict[str, torch.Tensor] = {}
         """Whole fp32 gradients that DeepSpeed has not been given."""
         self._given: set[str] = set()

@@ -19,12 +19,26 @@ _REFUSED = {
     ),
     **dict.fromkeys(("optimizer", "scheduler"), "use torch's, with prepare_optimizer"),
     **dict.fromkeys(
-        ("fp16", "bf16", "bfloat16", "amp", "torch_autocast", "data_types", "communication_data_type"),
+        (
+            "fp16",
+            "bf16",
+            "bfloat16",
+            "amp",
+            "torch_autocast",
+            "data_types",
+            "communication_data_type",
+        ),
         "use precision",
     ),
     "activation_checkpointing": "use checkpoint_activations",
 }
-_VALID = ("zero_optimization", "comms_logger", "steps_per_print", "wall_clock_breakdown", "log_level")
+_VALID = (
+    "zero_optimization",
+    "comms_logger",
+    "steps_per_print",
+    "wall_clock_breakdown",
+    "log_level",
+)
 # The other keys change results, the layout of the pieces, or parts of the engine that are not run.
 _VALID_ZERO = (
     "allgather_bucket_size",
@@ -63,7 +77,9 @@ def deepspeed_config(plan: Plan) -> tuple[dict[str, Any], bool]:
             )
     trained = [p for name in plan.model.slots if (p := plan.model.parameter(name)).requires_grad]
     if any(p.dtype not in _DTYPE_NAMES for p in trained if config.precision.master is None):
-        raise UnsupportedError("ZeRO reduces gradients in at most fp32. Use ddp or fsdp2 for wider dtypes.")
+        raise UnsupportedError(
+            "ZeRO reduces gradients in at most fp32. Use ddp or fsdp2 for wider dtypes."
+        )
     startup.require_device(plan.device)
 
     # DeepSpeed allocates its whole bucket, which by default is 2 GB.
@@ -74,6 +90,8 @@ def deepspeed_config(plan: Plan) -> tuple[dict[str, Any], bool]:
         "memory_efficient_linear": False,
         "stage3_param_persistence_threshold": 0,
         "stage3_max_reuse_distance": 0,
+        # It only bounds a buffer that DeepSpeed fills at start-up.
+        "sub_group_size": 1 << 22,
     }
     if config.cpu_offload and stage == 3:
         zero["offload_param"] = {"device": "cpu", "pin_memory": plan.device.type != "cpu"}

@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyshard.backend import BackwardWatcher, Unit, differentiable_tensors, eager, in_backward, weakly
+from anyshard.backend import (
+    BackwardWatcher,
+    Unit,
+    differentiable_tensors,
+    eager,
+    in_backward,
+    weakly,
+)
 from anyshard_zero.internals import Stage3
 from anyshard_zero.reduction import Reduction
 
@@ -88,7 +95,9 @@ class UnitRunner:
         freed: Freed = []
         for parameter, tensor in zip(self._parameters, gathered, strict=True):
             storage = tensor.untyped_storage()
-            is_own = tensor.storage_offset() == 0 and self._partitions.is_released_copy(parameter, tensor)
+            is_own = tensor.storage_offset() == 0 and self._partitions.is_released_copy(
+                parameter, tensor
+            )
             if is_own and storage.data_ptr() not in in_use and tensor.ndim > 1:
                 freed.append((parameter, tensor, storage.nbytes()))
                 storage.resize_(0)

@@ -12,7 +12,18 @@ import anyshard
 from anyshard.testing._collectives import counted
 from anyshard.testing.conformance.harness import on_ranks
 from anyshard.testing.conformance.test_models import Odd
-from anyshard.testing.conformance.twin import Block, Net, Tied, Twin, adamw, assert_close, batch, built, sgd, squared_error
+from anyshard.testing.conformance.twin import (
+    Block,
+    Net,
+    Tied,
+    Twin,
+    adamw,
+    assert_close,
+    batch,
+    built,
+    sgd,
+    squared_error,
+)
 
 HOOKS = "shards, publish, bind_optimizer"
 
@@ -30,8 +41,14 @@ def test_a_checkpoint_resumes_the_unbroken_run(backend, tmp_path):
     folder = checkpointer_of(first, tmp_path).save(2)
     first.check()
     state = 3 * sum(p.nbytes for p in first.plain.parameters())
-    sizes = [sum(t.nbytes for k, t in safetensors.torch.load_file(path).items() if k.startswith(("models", "opt")))
-             for path in folder.glob("*.safetensors")]
+    sizes = [
+        sum(
+            t.nbytes
+            for k, t in safetensors.torch.load_file(path).items()
+            if k.startswith(("models", "opt"))
+        )
+        for path in folder.glob("*.safetensors")
+    ]
     assert sum(sizes) <= state, "Replicated data was written more than once"
     assert min(sizes) > state / 10, "The writing was not spread over the ranks"
 
@@ -92,7 +109,11 @@ def test_a_trainable_only_checkpoint_is_small_and_says_what_it_lacks(backend, tm
     saved = first.facade.state_dict()
     checkpointer_of(first, tmp_path / "full").save(1)
     folder = checkpointer_of(first, tmp_path / "part", trainable_only=True).save(1)
-    assert not any("blocks" in key for path in folder.glob("*.safetensors") for key in safetensors.torch.load_file(path))
+    assert not any(
+        "blocks" in key
+        for path in folder.glob("*.safetensors")
+        for key in safetensors.torch.load_file(path)
+    )
 
     second = Twin(backend, half_frozen, precision="bf16", seed=3)
     with pytest.warns(UserWarning, match="lacks 12 frozen tensors.*blocks.0"):
@@ -124,7 +145,9 @@ def test_an_export_has_whole_tensors_and_loads_back(backend, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
     part = safetensors.torch.load_file(tmp_path / "model.safetensors")
     assert part["temperature"].shape == ()
-    assert {key: t.dtype for key, t in part.items()} == dict.fromkeys(("temperature", "head.weight", "head.bias"), torch.bfloat16)
+    assert {key: t.dtype for key, t in part.items()} == dict.fromkeys(
+        ("temperature", "head.weight", "head.bias"), torch.bfloat16
+    )
     with pytest.raises(anyshard.ConfigError, match="matches nothing"):
         anyshard.export_adapter(twin.model, tmp_path / "none", include="lora")
     with pytest.raises(anyshard.CheckpointError, match="No key"):
@@ -154,7 +177,9 @@ def test_a_model_built_on_the_meta_device_gets_its_weights(backend, tmp_path):
         anyshard.wrap(inner, backend, weights=tmp_path)
     inner.ramp = torch.arange(13.0)
     original = sgd(inner)
-    twin.model = anyshard.wrap(inner, backend, weights=tmp_path, units=[nn.Embedding, nn.Linear, Block])
+    twin.model = anyshard.wrap(
+        inner, backend, weights=tmp_path, units=[nn.Embedding, nn.Linear, Block]
+    )
     twin.facade = anyshard.get_facade(twin.model)
     twin.optimizer = anyshard.prepare_optimizer(original, twin.model)
     twin.check(tolerance=0)

@@ -1,6 +1,7 @@
 """Models as people have them, and the settings of `wrap`."""
 
 import gc
+import warnings
 import weakref
 
 import pytest
@@ -77,6 +78,25 @@ def test_parameters_that_only_some_micro_batches_use(backend):
             twin.step()
     twin.check()
     twin.check_optimizer()
+
+
+class InPlace(Net):
+    def forward(self, x):
+        # On three dimensions, a linear layer returns a view.
+        x = self.stem(x[None]).relu_()
+        x = self.blocks[0].up(x)
+        x += 1
+        return self.head(self.blocks[0].down(x))
+
+
+@on_ranks(hooks="wrap")
+def test_outputs_may_be_changed_in_place(backend):
+    def loss(model, x, rank):
+        return model(x).sub_(0.5).square().mean()
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*view")
+        Twin(backend, InPlace, loss=loss, units=nn.Linear).train()
 
 
 class Heads(Net):
@@ -159,7 +179,9 @@ def test_bf16_keeps_masters_inputs_buffers_and_frozen_weights_exact(backend):
     assert twin.inner.seen["stem"] == torch.bfloat16
     assert_close(twin.inner.seen["table"], twin.plain.table, "The buffer", tolerance=0)
     twin.train(4, tolerance=0.02)
-    assert_close(twin.facade.state_dict()["head.weight"], twin.plain.head.weight, "Frozen", tolerance=0)
+    assert_close(
+        twin.facade.state_dict()["head.weight"], twin.plain.head.weight, "Frozen", tolerance=0
+    )
 
 
 @on_ranks(hooks="wrap, shards, publish")
@@ -195,7 +217,11 @@ def test_a_16_bit_reduction_rounds_the_gradients(backend):
     twin = Twin(backend, precision=anyshard.Precision(reduce="bf16"))
     twin.backward()
     norm = twin.facade.clip_grad_norm(None, 1.0)
-    assert 1e-6 < abs(norm / nn.utils.get_total_norm([p.grad for p in twin.plain.parameters()], 1.0) - 1) < 0.01
+    assert (
+        1e-6
+        < abs(norm / nn.utils.get_total_norm([p.grad for p in twin.plain.parameters()], 1.0) - 1)
+        < 0.01
+    )
 
 
 @on_ranks(hooks="wrap, backward, gradients")
@@ -204,7 +230,9 @@ def test_fp16_scales_the_loss_and_skips_overflows(backend):
     with pytest.raises(anyshard.StateError, match="unscaled"):
         squared_error(twin.model, batch(0)).backward()
     twin.optimizer.zero_grad()
-    twin.facade.backward(squared_error(twin.model, batch(0)) * (1e6 if twin.world.is_main else 1e-3))
+    twin.facade.backward(
+        squared_error(twin.model, batch(0)) * (1e6 if twin.world.is_main else 1e-3)
+    )
     twin.optimizer.step()
     assert twin.optimizer.step_skipped
     twin.optimizer.zero_grad()
@@ -228,8 +256,14 @@ def with_batch_norm():
 @on_ranks(hooks="wrap, state_dict")
 def test_batch_norm_saves_the_first_ranks_statistics(backend):
     world = anyshard.init()
-    for precision, stored in ((None, torch.float32), ("bf16", torch.float32), ("bf16", torch.bfloat16)):
-        twin = Twin(backend, lambda stored=stored: with_batch_norm().to(stored), precision=precision)
+    for precision, stored in (
+        (None, torch.float32),
+        ("bf16", torch.float32),
+        ("bf16", torch.bfloat16),
+    ):
+        twin = Twin(
+            backend, lambda stored=stored: with_batch_norm().to(stored), precision=precision
+        )
         twin.facade.backward(squared_error(twin.model, batch(0, size=64) + 10 * world.rank))
         twin.optimizer.step()
         state = twin.facade.state_dict()
@@ -242,7 +276,9 @@ def test_batch_norm_saves_the_first_ranks_statistics(backend):
         reloaded = built(with_batch_norm).eval()
         reloaded.load_state_dict(state)
         if world.is_main:
-            assert_close(output.float(), reloaded(batch(1)), "Evaluation", 0.02 if precision else 1e-5)
+            assert_close(
+                output.float(), reloaded(batch(1)), "Evaluation", 0.02 if precision else 1e-5
+            )
 
 
 def compiled(module):
@@ -381,7 +417,9 @@ def test_dropped_models_are_freed(backend):
 @on_ranks(hooks="shards, wrap", applies=communicating)
 def test_a_sharded_backend_holds_half_of_the_parameters(backend):
     def build():
-        return nn.Sequential(nn.Linear(5, 512), *(nn.Sequential(nn.Linear(512, 512)) for _ in range(4)))
+        return nn.Sequential(
+            nn.Linear(5, 512), *(nn.Sequential(nn.Linear(512, 512)) for _ in range(4))
+        )
 
     twin = Twin(backend, build)
     twin.train(1)

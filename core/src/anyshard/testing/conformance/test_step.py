@@ -80,7 +80,9 @@ def test_any_split_into_micro_batches_gives_one_update(backend):
     twin = Twin(backend)
     data = twin.world.data
     for parts, defer in ((1, False), (2, False), (2, True), (8, False), (8, True)):
-        squared_error(twin.plain, torch.cat([batch(parts, r, 8) for r in range(data.size)])).backward()
+        squared_error(
+            twin.plain, torch.cat([batch(parts, r, 8) for r in range(data.size)])
+        ).backward()
         for index, part in enumerate(batch(parts, data.rank, 8).chunk(parts), start=1):
             with twin.facade.no_sync(enabled=defer and index < parts):
                 twin.facade.backward(squared_error(twin.model, part) / parts)
@@ -166,7 +168,9 @@ def test_two_forwards_in_one_loss_with_dataclass_outputs(backend):
 def test_two_backwards_after_their_forwards_are_right_or_refused(backend):
     twin = Twin(backend)
     ranks = range(twin.world.size)
-    sum(squared_error(twin.plain, batch(i, r)) / len(ranks) for i in (0, 1, 1) for r in ranks).backward()
+    sum(
+        squared_error(twin.plain, batch(i, r)) / len(ranks) for i in (0, 1, 1) for r in ranks
+    ).backward()
     with right_or_refused():
         first, second = (squared_error(twin.model, batch(i, twin.world.rank)) for i in (0, 1))
         first.backward()
@@ -207,7 +211,12 @@ def evaluate(model):
 
 @on_ranks(hooks="bind_optimizer, shards")
 def test_optimizers_may_be_built_before_or_after_wrap(backend):
-    for optimizer, after_wrap in ((adagrad, None), (adagrad, id), (adamw, evaluate), (by_ndim, None)):
+    for optimizer, after_wrap in (
+        (adagrad, None),
+        (adagrad, id),
+        (adamw, evaluate),
+        (by_ndim, None),
+    ):
         twin = Twin(backend, optimizer=optimizer, after_wrap=after_wrap)
         twin.train()
         twin.check_optimizer()
@@ -260,7 +269,10 @@ def test_two_optimizers_share_one_module(backend):
         return make
 
     twin = Twin(backend, optimizer=part(True))
-    rest = [anyshard.prepare_optimizer(part(False)(twin.model), twin.model), part(False)(twin.plain)]
+    rest = [
+        anyshard.prepare_optimizer(part(False)(twin.model), twin.model),
+        part(False)(twin.plain),
+    ]
     for step in range(4):
         twin.backward()
         twin.step()
@@ -300,7 +312,9 @@ def test_one_optimizer_spans_a_dict_of_modules(backend):
         joined = torch.cat([batch(step, rank) for rank in range(world.size)])
         plain["b"](plain["a"](joined)).square().mean().backward()
         models["b"](models["a"](batch(step, world.rank))).square().mean().backward()
-        assert_close(optimizer.clip_grad_norm(0.1), nn.utils.clip_grad_norm_(plain.parameters(), 0.1), "norm")
+        assert_close(
+            optimizer.clip_grad_norm(0.1), nn.utils.clip_grad_norm_(plain.parameters(), 0.1), "norm"
+        )
         for each in (optimizer, reference):
             each.step()
             each.zero_grad()
@@ -321,7 +335,11 @@ def test_a_model_on_some_of_the_ranks_involves_only_those(backend):
         for step in range(3):
             squared_error(plain, torch.cat([batch(step, 1), batch(step, 2)])).backward()
             facade.backward(squared_error(model, batch(step, world.rank)))
-            assert_close(facade.clip_grad_norm(0.1), nn.utils.clip_grad_norm_(plain.parameters(), 0.1), "norm")
+            assert_close(
+                facade.clip_grad_norm(0.1),
+                nn.utils.clip_grad_norm_(plain.parameters(), 0.1),
+                "norm",
+            )
             for each in (optimizer, reference):
                 each.step()
                 each.zero_grad()

@@ -10,7 +10,18 @@ from torch import nn
 import anyshard
 from anyshard.testing._collectives import counted
 from anyshard.testing.conformance.harness import communicating, on_ranks
-from anyshard.testing.conformance.twin import Net, Tied, Twin, adagrad, adamw, assert_close, batch, built, sgd, squared_error
+from anyshard.testing.conformance.twin import (
+    Net,
+    Tied,
+    Twin,
+    adagrad,
+    adamw,
+    assert_close,
+    batch,
+    built,
+    sgd,
+    squared_error,
+)
 
 HOOKS = "summon, shards, publish"
 
@@ -57,7 +68,9 @@ def test_edits_and_loads_survive_the_next_step(backend):
                 model.blocks[0].up.weight.zero_()
                 model.head.weight.data = model.head.weight * 3.001
                 model.head.bias = nn.Parameter(model.head.bias + 1)
-            assert_close(dict(twin.facade.full_tensors()), twin.plain.state_dict(), "Inside", tolerance=0)
+            assert_close(
+                dict(twin.facade.full_tensors()), twin.plain.state_dict(), "Inside", tolerance=0
+            )
         survives()
         twin.plain.load_state_dict(built(Net, seed=5).state_dict())
         twin.facade.load_state_dict(twin.plain.state_dict())
@@ -73,7 +86,10 @@ def test_without_writeback_edits_are_discarded(backend):
 
     twin = Twin(backend, build, precision="bf16")
     for dtype, expected in (("master", torch.float32), ("compute", torch.bfloat16)):
-        with twin.facade.summon_full_parameters(writeback=False, dtype=dtype) as plain, torch.no_grad():
+        with (
+            twin.facade.summon_full_parameters(writeback=False, dtype=dtype) as plain,
+            torch.no_grad(),
+        ):
             assert plain.stem.weight.dtype == plain(batch(0)).dtype == expected
             for tensor in (*plain.parameters(), plain.count):
                 tensor.fill_(9)
@@ -114,7 +130,9 @@ def test_summon_nests_and_survives_an_exception(backend):
 def test_summon_of_some_parameters_leaves_the_others_to_gather_as_they_run(backend):
     twin = Twin(backend)
     handle = dict(twin.model.named_parameters())["head.weight"]
-    for value, choice in enumerate(({"params": ["head.weight"]}, {"params": [handle]}, {"recurse": False})):
+    for value, choice in enumerate(
+        ({"params": ["head.weight"]}, {"params": [handle]}, {"recurse": False})
+    ):
         with twin.facade.summon_full_parameters(**choice) as plain, torch.no_grad():
             for model in (plain, twin.plain):
                 model.head.weight.fill_(value / 10)
@@ -150,7 +168,12 @@ def test_state_dict_scopes_load_back(backend):
     assert not collectives
     assert list(states["full"]) == list(states["sharded"]) == list(expected)
     assert_close(states["rank0"], expected if twin.world.is_main else {}, "rank0")
-    for scope, from_rank0 in (("full", False), ("rank0", True), ("rank0", False), ("sharded", False)):
+    for scope, from_rank0 in (
+        ("full", False),
+        ("rank0", True),
+        ("rank0", False),
+        ("sharded", False),
+    ):
         twin.train(1)
         twin.inner.note = None
         twin.facade.load_state_dict(states[scope], from_rank0=from_rank0)
@@ -165,7 +188,10 @@ def test_state_dict_scopes_load_back(backend):
     assert result.unexpected_keys == ["stranger"]
     assert "embed.weight" in result.missing_keys
     halves = dict(twin.facade.full_tensors("embed|seen", dtype=torch.bfloat16, device="cpu"))
-    assert {name: t.dtype for name, t in halves.items()} == {"seen": torch.long, "embed.weight": torch.bfloat16}
+    assert {name: t.dtype for name, t in halves.items()} == {
+        "seen": torch.long,
+        "embed.weight": torch.bfloat16,
+    }
 
 
 @on_ranks(3, hooks="bind_optimizer, shards")
@@ -174,11 +200,17 @@ def test_optimizer_state_moves_to_and_from_a_plain_model(backend):
         source = Twin(backend, optimizer=optimizer)
         source.train()
         source.check_optimizer()
-        source.optimizer.param_groups[1]["lr"] = source.plain_optimizer.param_groups[1]["lr"] = 0.003
+        source.optimizer.param_groups[1]["lr"] = source.plain_optimizer.param_groups[1]["lr"] = (
+            0.003
+        )
         plain = built(Net)
         relay = anyshard.prepare_optimizer(optimizer(plain), plain)
         relay.load_state_dict(source.optimizer.state_dict("full"))
-        states = [relay.state_dict("full"), source.optimizer.state_dict("rank0"), source.optimizer.state_dict()]
+        states = [
+            relay.state_dict("full"),
+            source.optimizer.state_dict("rank0"),
+            source.optimizer.state_dict(),
+        ]
         for state in states if optimizer is adamw else states[:1]:
             twin = Twin(backend, optimizer=optimizer, seed=7)
             twin.facade.load_state_dict(source.facade.state_dict())
@@ -197,9 +229,15 @@ def test_a_submodule_has_a_facade_of_its_own(backend):
     part, plain = anyshard.get_facade(twin.inner.blocks[1]), twin.plain.blocks[1]
     assert part.backend == backend
     assert_close(part.state_dict(), plain.state_dict(), "The block's state")
-    assert_close(part.clip_grad_norm(0.01), nn.utils.clip_grad_norm_(plain.parameters(), 0.01), "norm")
+    assert_close(
+        part.clip_grad_norm(0.01), nn.utils.clip_grad_norm_(plain.parameters(), 0.01), "norm"
+    )
     with part.summon_full_parameters() as block:
-        assert_close(block(torch.ones_like(plain.norm.weight)), plain(torch.ones_like(plain.norm.weight)), "out")
+        assert_close(
+            block(torch.ones_like(plain.norm.weight)),
+            plain(torch.ones_like(plain.norm.weight)),
+            "out",
+        )
     twin.step()
     twin.check()
 
@@ -235,14 +273,20 @@ def test_bad_input_is_refused_and_changes_nothing(backend):
     used = adamw(stepped)
     squared_error(stepped, batch(0)).backward()
     used.step()
-    on_last_rank = other | ({"gain": torch.ones(2)} if twin.world.rank == twin.world.size - 1 else {})
+    on_last_rank = other | (
+        {"gain": torch.ones(2)} if twin.world.rank == twin.world.size - 1 else {}
+    )
     config, state = anyshard.ConfigError, anyshard.StateError
     for kind, words, call in (
         (config, "already wrapped", lambda: anyshard.wrap(twin.model, backend)),
         (config, "already wrapped", lambda: anyshard.wrap(twin.inner, backend)),
         (config, "already wrapped", lambda: anyshard.wrap(nn.Sequential(twin.model), backend)),
         (config, "not this model's", lambda: anyshard.prepare_optimizer(sgd(Net()), twin.model)),
-        (config, "already stepped", lambda: anyshard.prepare_optimizer(used, anyshard.wrap(stepped, backend))),
+        (
+            config,
+            "already stepped",
+            lambda: anyshard.prepare_optimizer(used, anyshard.wrap(stepped, backend)),
+        ),
         (config, "max_norm", lambda: facade.clip_grad_norm(-1.0)),
         (config, "matches nothing", lambda: facade.state_dict(include="lora")),
         (config, "scope", lambda: facade.state_dict("whole")),
@@ -250,7 +294,11 @@ def test_bad_input_is_refused_and_changes_nothing(backend):
         (config, "writeback", lambda: facade.summon_full_parameters(dtype="compute").__enter__()),
         (state, "extra", lambda: facade.load_state_dict(other | {"extra": torch.ones(1)})),
         (state, "no key", lambda: facade.load_state_dict({"x": torch.ones(1)}, strict=False)),
-        (state, "head.bias", lambda: facade.load_state_dict(other | {"head.bias": torch.ones(1, 3)})),
+        (
+            state,
+            "head.bias",
+            lambda: facade.load_state_dict(other | {"head.bias": torch.ones(1, 3)}),
+        ),
         (state, "gain", lambda: facade.load_state_dict(on_last_rank)),
         (state, "group", lambda: twin.optimizer.load_state_dict(twin.plain_optimizer.state_dict())),
         (anyshard.UnsupportedError, "cast", twin.model.half),

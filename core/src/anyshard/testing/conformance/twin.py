@@ -60,7 +60,11 @@ def groups(model: nn.Module) -> list[dict[str, Any]]:
     named = list(model.named_parameters())
     return [
         {"params": [p for name, p in named if not name.endswith("bias")], "weight_decay": 0.05},
-        {"params": [p for name, p in named if name.endswith("bias")], "weight_decay": 0, "lr": 0.02},
+        {
+            "params": [p for name, p in named if name.endswith("bias")],
+            "weight_decay": 0,
+            "lr": 0.02,
+        },
     ]
 
 
@@ -109,7 +113,9 @@ def assert_close(actual: Any, expected: Any, what: str, tolerance: float = TOLER
 
 
 def named_state(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[str, Any]:
-    return {name: optimizer.state[p] for name, p in model.named_parameters() if optimizer.state.get(p)}
+    return {
+        name: optimizer.state[p] for name, p in model.named_parameters() if optimizer.state.get(p)
+    }
 
 
 class Twin:
@@ -150,7 +156,9 @@ class Twin:
             (torch.autograd.backward if direct else self.facade.backward)(loss * weight)
         return abs(loss.item() / losses[data.rank].item() - 1)
 
-    def clip(self, max_norm: float = 0.5, norm_type: float = 2.0, tolerance: float = TOLERANCE) -> Any:
+    def clip(
+        self, max_norm: float = 0.5, norm_type: float = 2.0, tolerance: float = TOLERANCE
+    ) -> Any:
         expected = nn.utils.clip_grad_norm_(self.plain.parameters(), max_norm, norm_type)
         norm = self.facade.clip_grad_norm(max_norm, norm_type)
         assert type(norm) is torch.Tensor, f"The norm is a {type(norm)}"

@@ -1,0 +1,106 @@
+"""Hooks on the user's modules that keep calls around the wrapper right, or make them raise."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from anyshard._kernel import precision
+from anyshard._kernel.brackets import bracket, eager, open_stack
+from anyshard._kernel.errors import ModuleFreedError, StateError
+from anyshard._kernel.registry import registered_link
+from anyshard._kernel.watcher import in_backward
+from anyshard._kernel.wrapped_session import WrappedSession
+
+
+def install(session: WrappedSession) -> None:
+    """The hooks are plain functions that ask the registry, so a copy of the model ignores them."""
+    model = session.model
+    if session.backend.sharded:
+        owners = [slot.owner for name in session.units[-1].names for slot in model.slots[name]]
+        units = [unit.module for unit in session.units[:-1]]
+        for module in dict.fromkeys([model.root, *owners, *units]):
+            module.register_forward_pre_hook(_guard_sharded, prepend=True)
+        for unit in units:
+            unit.register_forward_hook(_without_views, prepend=True)
+        for index, each in enumerate(session.units):
+            each.module.register_forward_pre_hook(_UnitEntered(index))
+    elif session.peers.size > 1:
+        model.root.register_forward_pre_hook(_guard_dropped)
+    if session.config.precision.mixed:
+        session.handles += bracket(model.root, _autocast_inner_call)
+    session.handles += precision.protect_layers(model, session.config.precision)
+
+
+class _Alias(torch.autograd.Function):
+    """The same memory and version counter, but no view as far as autograd knows."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+@eager
+def _without_views(module: nn.Module, args: Any, output: Any) -> Any:
+    """Engines gather for backward from a hook on the output, which `x += y` would drop from a view."""
+    if type(output) in (tuple, list):
+        return type(output)(_without_views(module, args, item) for item in output)
+    is_view = type(output) is torch.Tensor and output.requires_grad and output._base is not None
+    return _Alias.apply(output) if is_view else output
+
+
+class _UnitEntered:
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    @eager
+    def __call__(self, module: nn.Module, args: Any) -> None:
+        session = _session_of(module)
+        if session is not None and session.ledger.summoned is None:
+            session.unit_entered(self.index)
+
+
+def _session_of(module: nn.Module) -> WrappedSession | None:
+    link = registered_link(module)
+    session = link.session() if link is not None and link.current else None
+    return session if isinstance(session, WrappedSession) else None
+
+
+@eager
+def _guard_sharded(module: nn.Module, args: Any) -> None:
+    session = _session_of(module)
+    if session is not None and not (session.calls_open or session.ledger.summoned or in_backward()):
+        raise StateError(
+            f"{type(module).__name__} was called directly, but its parameters are sharded. Call the "
+            "module that wrap() returned; for another method, pass its name in wrap(methods=...) "
+            "or call it inside summon_full_parameters()."
+        )
+
+
+@eager
+def _guard_dropped(module: nn.Module, args: Any) -> None:
+    link = registered_link(module)
+    dropped = link is not None and link.root() is None and not link.closed
+    if dropped and module.training and torch.is_grad_enabled():
+        raise ModuleFreedError(
+            "The module that wrap() returned was dropped, so the ranks would train apart. "
+            "Keep it and call it: model = anyshard.wrap(model, ...)."
+        )
+
+
+@eager
+def _autocast_inner_call(module: nn.Module, args: Any, kwargs: Any) -> None:
+    stack, session = open_stack(module), _session_of(module)
+    if session is None or session.calls_open:
+        return
+    summoned = session.ledger.summoned
+    dtypes = {s.data.dtype for s in session.resting.values() if s.data.is_floating_point()}
+    # Summoned masters of one dtype run as the plain model does.
+    if summoned is None or summoned.compute or dtypes != {torch.float32}:
+        stack.enter_context(precision.autocast(session.config.precision, session.device))

@@ -1,0 +1,192 @@
+"""Validation of `wrap`, the choice of units, and options that belong to one engine."""
+
+import warnings
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+
+import anyshard
+from anyshard import ConfigError, SizePolicy, UnsupportedError
+from anyshard._kernel import planning
+from anyshard._kernel.config import parse_settings
+from anyshard._kernel.discovery import find_backend
+from anyshard.testing import run_ranks
+from anyshard.testing.conformance.harness import on_ranks
+from anyshard.testing.conformance.test_models import Odd, with_adapters
+from anyshard.testing.conformance.twin import (
+    Block,
+    Net,
+    Tied,
+    Twin,
+    assert_close,
+    batch,
+    squared_error,
+)
+from backend_names import SHARDED, every_engine
+from tiny_transformers import tiny
+
+BAD = [
+    ("fsdp3", {}, anyshard.BackendNotFoundError, "ddp, fsdp1, fsdp2, single, zero1, zero2, zero3"),
+    ("ddp", {"precison": "bf16"}, ConfigError, "'precison'.*precision, units"),
+    ("ddp", {"precision": "bfloat"}, ConfigError, "'fp32', 'bf16', 'fp16'"),
+    ("ddp", {"bucket_mb": 0}, ConfigError, "positive"),
+    ("ddp", {"dynamic": "no"}, ConfigError, "True or False"),
+    ("ddp", {"methods": ["encode"]}, ConfigError, "no method 'encode'"),
+    ("ddp", {"ignore": [nn.Linear(1, 1)]}, ConfigError, "not part of this model"),
+    ("ddp", {"options": {"static_graph": True}}, ConfigError, "static_graph"),
+    ("ddp", {"options": {"bucket": 1}}, ConfigError, "gradient_as_bucket_view"),
+    ("fsdp2", {"units": nn.Conv1d}, ConfigError, "matches no module"),
+    ("fsdp2", {"units": "Block"}, ConfigError, "classes"),
+    ("fsdp2", {"options": {"mp_policy": None}}, ConfigError, "mp_policy.*use precision"),
+    ("fsdp1", {"options": {"auto_wrap_policy": None}}, ConfigError, "auto_wrap_policy.*use units"),
+    ("fsdp1", {"cpu_offload": True}, UnsupportedError, "needs a GPU"),
+    ("zero2", {"options": {"gradient_clipping": 1.0}}, ConfigError, "gradient_clipping"),
+    (
+        "zero2",
+        {"options": {"zero_optimization": {"round_robin_gradients": True}}},
+        ConfigError,
+        "round_robin",
+    ),
+    ("zero2", {"options": {"zero_optimization": {"stage": 3}}}, ConfigError, "stage=3"),
+]
+
+
+def bad_settings():
+    model = Net().bfloat16()
+    before = repr(model), anyshard.get_facade(model).state_dict()
+    for backend, settings, kind, words in BAD:
+        with pytest.raises(kind, match=words):
+            anyshard.wrap(model, backend, **{"precision": "bf16"} | settings)
+    assert repr(model) == before[0]
+    assert_close(model.state_dict(), before[1], "The model", tolerance=0)
+    with pytest.warns(UserWarning, match="'units', 'cpu_offload': no effect") as caught:
+        anyshard.wrap(model, "ddp", units=Block, cpu_offload=True)
+    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.raises(ConfigError, match=r"weight is \(\(1, 2\).* on rank 0 and \(\(2, 2\)"):
+        anyshard.wrap(nn.Linear(2, 1 + anyshard.init().rank), "fsdp2")
+    with pytest.raises(UnsupportedError, match="sparse=False"):
+        anyshard.wrap(nn.Embedding(3, 3, sparse=True), "ddp")
+    inner = Net()
+    anyshard.wrap(inner, "ddp")
+    with pytest.raises(anyshard.ModuleFreedError, match="model = anyshard.wrap"):
+        inner(batch(0))
+
+
+def test_bad_settings_are_refused_before_the_model_changes():
+    run_ranks(bad_settings, 2)
+
+
+def test_each_error_is_also_the_builtin_that_fits():
+    fits = {
+        "ConfigError": ValueError,
+        "BackendNotFoundError": LookupError,
+        "UnsupportedError": NotImplementedError,
+    }
+    fits |= {
+        "ModuleFreedError": ReferenceError,
+        "StateError": RuntimeError,
+        "CheckpointError": OSError,
+        "CollectiveError": RuntimeError,
+    }
+    for name, builtin in fits.items():
+        assert issubclass(getattr(anyshard, name), builtin)
+        assert issubclass(getattr(anyshard, name), anyshard.AnyshardError)
+
+
+def marked():
+    model = Net()
+    assert anyshard.mark_unit(model.blocks[0]) is model.blocks[0]
+    anyshard.mark_unit(model.blocks[1], min_params=10_000)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "settings", "expected"),
+    [
+        (Net, {}, ["blocks.0", "blocks.1"]),
+        (tiny, {}, ["model.layers.0", "model.layers.1"]),
+        (Net, {"dynamic": True}, []),
+        (Net, {"units": SizePolicy(85)}, ["blocks.0.up", "blocks.1.up", "blocks.0", "blocks.1"]),
+        (Net, {"units": SizePolicy(85, leaves=Block, exclude=Block)}, ["blocks"]),
+        (
+            marked,
+            {"units": nn.Linear},
+            ["blocks.1.up", "blocks.1.down", "blocks.0", "stem", "head"],
+        ),
+        (Tied, {"units": [nn.Embedding, Block]}, ["blocks.0", "blocks.1"]),
+    ],
+)
+def test_units(world, build, settings, expected):
+    plan = planning.make_plan(build(), find_backend("fsdp2"), parse_settings(settings), world)
+    *units, root = plan.units()
+    assert sorted(unit.path for unit in units) == sorted(expected)
+    assert sorted(name for unit in (*units, root) for name in unit.names) == sorted(
+        plan.model.slots
+    )
+
+
+@on_ranks()
+def test_engine_options_are_passed_on():
+    flat = {"options": {"use_orig_params": False}}
+    for build in (Odd, Tied, with_adapters):
+        twin = Twin("fsdp1", build, after_wrap=id, **flat)
+        twin.train(1)
+        with twin.facade.summon_full_parameters() as plain:
+            assert_close(plain.state_dict(), twin.plain.state_dict(), "Summoned")
+        twin.train(1)
+    assert not any(
+        m._use_orig_params for m in twin.model.modules() if hasattr(type(m), "fsdp_modules")
+    )
+    Twin("fsdp1", precision="bf16", **flat).train(tolerance=0.02)
+    Twin("ddp", options={"gradient_as_bucket_view": False}).train()
+    tuned = {"reduce_bucket_size": 50, "overlap_comm": True, "offload_optimizer": {"device": "cpu"}}
+    Twin("zero2", options={"zero_optimization": tuned}).train()
+    tuned = {
+        "stage3_param_persistence_threshold": 20,
+        "stage3_max_reuse_distance": 10**9,
+        "sub_group_size": 50,
+    }
+    Twin("zero3", options={"zero_optimization": tuned}).train(4)
+
+
+@every_engine
+def test_a_run_prints_nothing(backend, capsys):
+    run_ranks(quiet_run, 2, backend)
+    run_ranks(quiet_run, 1, backend)
+    assert capsys.readouterr().out == ""
+
+
+def quiet_run(backend):
+    warnings.simplefilter("default")
+    for precision in (None, "bf16"):
+        twin = Twin(backend, Tied, precision=precision)
+        twin.train(3, tolerance=0.02)
+        with twin.facade.summon_full_parameters():
+            pass
+        twin.facade.close()
+
+
+@pytest.mark.parametrize("backend", SHARDED)
+@on_ranks()
+def test_what_sharded_backends_refuse(backend):
+    twin = Twin(backend)
+    with pytest.raises(anyshard.StateError, match="methods="):
+        twin.inner(batch(0))
+    with pytest.raises(UnsupportedError, match="Adafactor needs whole tensors"):
+        anyshard.prepare_optimizer(torch.optim.Adafactor(twin.model.parameters()), twin.model)
+    x = batch(0).requires_grad_()
+    with pytest.raises(UnsupportedError, match="create_graph"):
+        torch.autograd.grad(twin.model(x).sum(), x, create_graph=True)
+    with pytest.raises(UnsupportedError, match="outside the model's forward"):
+        dict(twin.model.named_parameters())["blocks.0.up.weight"].sum().backward()
+    twin = Twin(backend)
+    loss = squared_error(twin.model, batch(0))
+    loss.backward(retain_graph=True)
+    with (
+        pytest.raises(UnsupportedError, match="second backward")
+        if backend == "fsdp1"
+        else nullcontext()
+    ):
+        loss.backward()
