@@ -118,7 +118,8 @@ def main(text):
     print()
     Console(width=110).print(table)
     print(
-        f"\nThe relay is one run: {' > '.join(backend for backend, _ in RELAY)}. Times include start-up."
+        f"\nThe relay is one run: {' > '.join(backend for backend, _ in RELAY)}. Times "
+        "include start-up."
     )
     if wrong := [name for name, difference in differences.items() if not difference <= TOLERANCE]:
         sys.exit(f"Further than {TOLERANCE} from plain torch: {', '.join(wrong)}.")

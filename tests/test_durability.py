@@ -150,7 +150,7 @@ def load_damaged(directory):
         flip(directory / "step-00000001" / RANK_1)
     dist.barrier()
     with (
-        pytest.raises(anyshard.CheckpointError, match="No checkpoint .* is whole"),
+        pytest.raises(anyshard.CheckpointError, match=r"No checkpoint .* is whole"),
         pytest.warns(UserWarning),
     ):
         run.checkpointer.load()
@@ -245,7 +245,7 @@ def test_every_keep_and_other_peoples_folders(tmp_path):
     ]
     with pytest.raises(anyshard.CheckpointError, match="not a checkpoint"):
         checkpointer.save(1, force=True)
-    with pytest.raises(anyshard.CheckpointError, match="no checkpoint of step 4.*7, 6"):
+    with pytest.raises(anyshard.CheckpointError, match=r"no checkpoint of step 4.*7, 6"):
         checkpointer.load(4)
     assert anyshard.Checkpointer(tmp_path, {"model": Net()}, enabled=False).save(8) is None
     with pytest.raises(anyshard.ConfigError, match="prefix"):
@@ -278,7 +278,8 @@ def test_a_normal_exit_waits_for_a_background_save(tmp_path):
         from anyshard._files import tensor_file
         write = tensor_file.write
         tensor_file.write = lambda *args: time.sleep(0.5) or write(*args)
-        anyshard.Checkpointer({str(tmp_path)!r}, {{"model": torch.nn.Linear(2, 2)}}).save(1, blocking=False)
+        models = {{"model": torch.nn.Linear(2, 2)}}
+        anyshard.Checkpointer({str(tmp_path)!r}, models).save(1, blocking=False)
     """
     subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True, timeout=120)
     with offline.open_checkpoint(tmp_path) as reader:

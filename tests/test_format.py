@@ -1,5 +1,6 @@
 """Property tests of resharding and of the manifest reader."""
 
+import itertools
 import json
 import math
 import os
@@ -27,7 +28,7 @@ def tilings(draw, shape):
 
     def cuts(length):
         edges = [0, *sorted(draw(st.lists(st.integers(0, length), max_size=3))), length]
-        return list(zip(edges, edges[1:], strict=False))
+        return list(itertools.pairwise(edges))
 
     if not shape or draw(st.booleans()):
         return [Region(shape, start, (stop - start,)) for start, stop in cuts(math.prod(shape))]

@@ -26,7 +26,8 @@ TRAIN = """
         import torch
         from torch.distributed.fsdp import fully_shard
         sharded = fully_shard(torch.nn.Linear(2, 2), mesh=anyshard.init().mesh("shard"))
-        for call in (lambda: anyshard.wrap(torch.nn.Linear(1, 1), "zero3"), lambda: anyshard.get_facade(sharded)):
+        plain = torch.nn.Linear(1, 1)
+        for call in (lambda: anyshard.wrap(plain, "zero3"), lambda: anyshard.get_facade(sharded)):
             try:
                 call()
             except anyshard.BackendNotFoundError as error:

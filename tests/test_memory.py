@@ -1,9 +1,6 @@
 """What each rank holds: at rest, in a step, and while saving, loading and exporting."""
 
-import ctypes
-import re
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +8,7 @@ from torch import nn
 
 import anyshard
 from anyshard.testing import run_ranks
-from anyshard.testing._memory import optimizer_bytes, parameter_bytes
+from anyshard.testing._memory import optimizer_bytes, parameter_bytes, peak_growth
 from anyshard.testing.conformance.twin import adamw
 from backend_names import SHARDED, every_engine
 
@@ -44,21 +41,11 @@ def test_sharding_is_real(backend):
         assert state >= 1 if backend == "ddp" else 0.45 <= state <= 0.55
 
 
-def resident(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 @contextmanager
 def growth(into, name):
-    """The peak of resident memory above its level at the start."""
-    libc = ctypes.CDLL(None)
-    # A fixed threshold makes glibc give large blocks back at once, so that reuse hides nothing.
-    libc.mallopt(-3, 1 << 16)
-    libc.malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident("VmRSS")
-    yield
-    into[name] = resident("VmHWM") - before
+    with peak_growth() as grown:
+        yield
+    into[name] = grown.nbytes
 
 
 def peaks(backend, directory):

@@ -70,7 +70,7 @@ def bad_settings():
         anyshard.wrap(nn.Embedding(3, 3, sparse=True), "ddp")
     inner = Net()
     anyshard.wrap(inner, "ddp")
-    with pytest.raises(anyshard.ModuleFreedError, match="model = anyshard.wrap"):
+    with pytest.raises(anyshard.ModuleFreedError, match=r"model = anyshard\.wrap"):
         inner(batch(0))
 
 

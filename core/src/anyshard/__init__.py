@@ -45,7 +45,8 @@ _EXPORTS = {
     "_files.exporting": "export export_adapter",
     "_files.weights": "load_weights",
     "_kernel.config": "ContextPlan Precision SizePolicy WrapConfig",
-    "_kernel.errors": "AnyshardError BackendNotFoundError CheckpointError CollectiveError ConfigError ModuleFreedError StateError UnsupportedError",
+    "_kernel.errors": "AnyshardError BackendNotFoundError CheckpointError CollectiveError "
+    "ConfigError ModuleFreedError StateError UnsupportedError",
     "_kernel.facade": "Facade",
     "_kernel.optimizer": "prepare_optimizer",
     "_kernel.registry": "get_facade set_facade",

@@ -140,7 +140,7 @@ def _factory(kind: str) -> Callable[..., TrackerSink]:
     require(kind in known, "A tracker's kind", f"one of {listing(sorted(known))}", kind)
     if kind in ("tensorboard", "wandb") and importlib.util.find_spec(kind) is None:
         raise ConfigError(f"The tracker {kind!r} needs its library: pip install {kind}.")
-    return known[kind]  # type: ignore[no-any-return]
+    return known[kind]
 
 
 def _plain(value: Any) -> Any:

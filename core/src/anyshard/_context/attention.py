@@ -43,7 +43,8 @@ class ExactAttention(TorchFunctionMode):
         group, ranks, total = self._group, len(lengths), sum(lengths)
         if query.ndim != 4 or {query.shape[2], key.shape[2]} != {lengths[group.rank()]}:
             raise UnsupportedError(
-                f"Context parallelism needs self-attention over (batch, heads, {lengths[group.rank()]}, "
+                "Context parallelism needs self-attention over (batch, heads, "
+                f"{lengths[group.rank()]}, "
                 f"features), but got queries {tuple(query.shape)} and keys {tuple(key.shape)}. "
                 "Split every input along the sequence, and use no key-value cache."
             )
@@ -61,7 +62,8 @@ class ExactAttention(TorchFunctionMode):
             if attn_mask.shape[-1] not in (1, total) or attn_mask.shape[-2] not in (1, total):
                 raise UnsupportedError(
                     f"The attention mask is {tuple(attn_mask.shape)}, but must cover the whole "
-                    f"sequence of {total}. Split after the mask is built, and leave it out of the plan."
+                    f"sequence of {total}. Split after the mask is built, and leave it out "
+                    "of the plan."
                 )
             if attn_mask.ndim > 2 and attn_mask.shape[-3] > 1:
                 attn_mask = attn_mask.chunk(ranks, dim=-3)[group.rank()]

@@ -20,7 +20,7 @@ def regroup(
     join: tuple[int, list[int]],
 ) -> torch.Tensor:
     """Send each rank its part along one dimension, and join what arrives along another."""
-    result: torch.Tensor = _Regroup.apply(tensor, group, cut, join)
+    result: torch.Tensor = _Regroup.apply(tensor, group, cut, join)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -51,4 +51,4 @@ class _Regroup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return _Regroup.apply(gradient, *ctx.inverse), None, None, None
+        return _Regroup.apply(gradient, *ctx.inverse), None, None, None  # type: ignore[no-untyped-call]

@@ -59,7 +59,8 @@ class Splitter:
     def _check_point(self, name: str, path: str, target: str) -> None:
         if path not in self._model.modules:
             raise ConfigError(
-                f"context_plan: {name!r} names no module. The model has {listing(self._model.modules, 12)}."
+                f"context_plan: {name!r} names no module. The model has "
+                f"{listing(self._model.modules, 12)}."
             )
         parameters = inspect.signature(self._model.modules[path].forward).parameters
         open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
@@ -136,7 +137,8 @@ class Splitter:
                 f"{sum(self._lengths or ())}. Split each tensor once, along its sequence."
             )
         self._lengths, self._is_split = lengths, True
-        return tensor.split(lengths, dim)[self._group.rank()]
+        rank = self._group.rank()
+        return tensor.narrow(dim, sum(lengths[:rank]), lengths[rank])
 
     def _join(self, name: str, dim: int, tensor: torch.Tensor) -> torch.Tensor:
         if self._lengths is None or tensor.shape[dim] != self._lengths[self._group.rank()]:

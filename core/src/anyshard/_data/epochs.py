@@ -47,9 +47,8 @@ class Indexed:
         self._sampler: Any = (
             batches.sampler if plain else loader.sampler if batches is None else batches
         )
-        self._per_batch, self._drop_last = (
-            (batches.batch_size, batches.drop_last) if plain else (1, False)
-        )
+        self._per_batch: int = batches.batch_size if plain else 1
+        self._drop_last: bool = plain and batches.drop_last
         self._dealt_whole = not plain
         self._requests: list[Any] = []
         self._fetcher = DataLoader(
@@ -75,8 +74,9 @@ class Indexed:
         if (
             left := len(order) - (spans[-1][1] if spans else position or 0)
         ) and not self._drop_last:
+            items = "batches" if self._dealt_whole else "samples"
             warnings.warn(
-                f"The last {left} of this epoch's {len(order)} {'batches' if self._dealt_whole else 'samples'} "
+                f"The last {left} of this epoch's {len(order)} {items} "
                 f"cannot give each of {self._split.size} ranks a batch, and are left out.",
                 stacklevel=2,
             )
@@ -90,7 +90,7 @@ class Indexed:
 
     def _order(self, seed: int, epoch: int) -> list[Any]:
         """The same on every rank, whatever they have drawn since."""
-        samplers = (self._sampler, getattr(self._sampler, "sampler", None))
+        samplers: tuple[Any, ...] = (self._sampler, getattr(self._sampler, "sampler", None))
         _set_epoch(epoch, self._loader.dataset, *samplers)
         for sampler in samplers:
             if isinstance(getattr(sampler, "generator", None), torch.Generator):

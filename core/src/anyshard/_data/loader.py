@@ -86,7 +86,7 @@ class PreparedLoader:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that was handed out, whatever workers have read ahead."""
+        """The position after the last batch handed out, whatever workers have read ahead."""
         ranks = self._world.data.size if self._differs_by_rank else None
         position = copy.deepcopy(self._position)
         return {
@@ -101,13 +101,16 @@ class PreparedLoader:
         mine = self.state_dict()
         if state["length"] != mine["length"]:
             raise StateError(
-                f"The loader was saved over {state['length']} samples and now has {mine['length']}. "
+                f"The loader was saved over {state['length']} samples and now has "
+                f"{mine['length']}. "
                 "Use the same dataset, or leave the loader out to start its epoch afresh."
             )
         if state["ranks"] != mine["ranks"]:
             raise StateError(
-                "A stream, or data that was split beforehand, resumes only on as many data-parallel "
-                f"ranks ({state['ranks']}, not {mine['ranks']}). Leave the loader out to start afresh."
+                "A stream, or data that was split beforehand, resumes only on as many "
+                "data-parallel "
+                f"ranks ({state['ranks']}, not {mine['ranks']}). Leave the loader out to "
+                "start afresh."
             )
         self._seed, self.epoch, self._position = state["seed"], state["epoch"], state["position"]
         self._abandoned = False

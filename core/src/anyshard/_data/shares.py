@@ -60,7 +60,10 @@ def is_stateful(dataset: Any) -> bool:
 
 
 def prepare_dataset(dataset: Any) -> Dataset[Any]:
-    """This data-parallel rank's share. Shares may differ in length by one, and no sample is lost."""
+    """This data-parallel rank's share.
+
+    Shares may differ in length by one, and no sample is lost.
+    """
     if isinstance(dataset, MapShare | StreamShare):
         return dataset
     data = current_world().data

@@ -70,7 +70,10 @@ class Checkpointer:
         self._pending: Save | None = None
 
     def save(self, step: int, force: bool = False, blocking: bool = True) -> Path | None:
-        """Save if `step` is due, and return its folder. In the background, it exists after `wait`."""
+        """Save if `step` is due, and return its folder.
+
+        In the background, it exists after `wait`.
+        """
         require_count("step", step, least=0)
         if not self._enabled or (step % self._every and not force):
             return None
@@ -110,7 +113,10 @@ class Checkpointer:
             self._finish_pending()
 
     def load(self, step: int | None = None) -> int | None:
-        """Load `step`, or the newest whole checkpoint. Return its step, or None if there is none."""
+        """Load `step`, or the newest whole checkpoint.
+
+        Return its step, or None if there is none.
+        """
         if step is not None:
             require_count("step", step, least=0)
         if not self._enabled:
@@ -183,7 +189,8 @@ class Checkpointer:
             if extra:
                 raise CheckpointError(
                     f"{folder} does not fit: nothing here takes "
-                    f"{listing(sorted(map(manifest.label, extra)))}. To load a part, use load_weights."
+                    f"{listing(sorted(map(manifest.label, extra)))}. To load a part, use "
+                    "load_weights."
                 )
             try:
                 planned[0].apply(call)

@@ -176,7 +176,8 @@ def _optimizer(
     title: str, optimizer: PreparedOptimizer, notes: dict[str, Any]
 ) -> Iterator[tuple[Key, Shard]]:
     optimizer._require_usable(None)
-    bound, note = optimizer._bound, {}
+    bound = optimizer._bound
+    note: dict[str, Any] = {}
     for name, key, value, speaks in optimizer_state.views(bound):
         if type(key) is not str:
             raise StateError(
@@ -225,9 +226,9 @@ def _random_state() -> dict[str, Any]:
 
 
 def restore_random_state(state: Mapping[str, Any]) -> None:
-    words, *rest = state["numpy"]
+    words, position, has_gauss, gauss = state["numpy"]
     random.setstate(state["python"])
-    np.random.set_state(("MT19937", np.frombuffer(words, dtype="<u4"), *rest))
+    np.random.set_state(("MT19937", np.frombuffer(words, dtype="<u4"), position, has_gauss, gauss))
     torch.set_rng_state(state["torch"])
     if state["cuda"] is not None and torch.cuda.is_available():
         torch.cuda.set_rng_state(state["cuda"])

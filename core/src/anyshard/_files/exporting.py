@@ -50,9 +50,13 @@ def export(
 def export_adapter(
     model: nn.Module, directory: str | os.PathLike[str], include: Include = None
 ) -> Path:
-    """Collective. Write a PEFT model's adapter as PEFT does, or what `include` picks of any model."""
+    """Collective.
+
+    Write a PEFT model's adapter as PEFT does, or what `include` picks of any model.
+    """
     scope = get_facade(model)._scope()
-    keys, files = packaging.tensor_keys(scope), {}
+    keys = packaging.tensor_keys(scope)
+    files: dict[str, str] = {}
     if packaging.is_peft(packaging.root_of(scope)):
         chosen, files = packaging.adapter_export(scope)
         picked = _selected(scope, {key: keys[key] for key in chosen.values()}, include)

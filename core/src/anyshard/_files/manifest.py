@@ -6,6 +6,7 @@ import array
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -167,54 +168,57 @@ def _interpret(body: Any) -> Manifest:
             and len(file.checksums) == 16 * -(-file.size // block)
         )
         _expect(fits, f"the size {file.size!r} of {file.name} does not fit its checksums")
-    sizes = np.array([file.size for file in files], dtype=np.int64)
     tensors: dict[Key, Saved] = {}
+    by_ndim: dict[int, dict[Key, Saved]] = defaultdict(dict)
     for entry in body["tensors"]:
-        key = tuple(entry["key"])
-        named = len(key) > 1 and all(isinstance(part, str) for part in key)
-        _expect(named and key not in tensors, f"the key {key!r} is repeated or malformed")
-        tensors[key] = _interpret_tensor(label(key), entry, sizes)
+        key, shape = tuple(entry["key"]), tuple(entry["shape"])
+        if len(key) < 2 or key in tensors or not all(isinstance(part, str) for part in key):
+            raise ValueError(f"the key {key!r} is repeated or malformed")
+        sane = len(shape) <= 32 and all(map(_is_size, shape))
+        if not sane or math.prod(filter(None, shape)) >= _LARGEST:
+            raise ValueError(f"the shape {shape!r} of {label(key)!r} is absurd")
+        rows = np.frombuffer(array.array("q", entry["pieces"]), dtype=np.int64)
+        saved = Saved(Spec(shape, DTYPES[entry["dtype"]]), rows.reshape(-1, 2 + 2 * len(shape)))
+        tensors[key] = by_ndim[len(shape)][key] = saved
+    for ndim, alike in by_ndim.items():
+        _check_pieces(alike, ndim, np.array([file.size for file in files], dtype=np.int64))
     total = sum(saved.spec.nbytes for saved in tensors.values())
     _expect(total <= sum(file.size for file in files), "its tensors are larger than its files")
     return Manifest(body["step"], block, files, tensors)
 
 
-def _interpret_tensor(name: str, entry: Any, file_sizes: NDArray[np.int64]) -> Saved:
-    shape = tuple(entry["shape"])
-    sane = (
-        len(shape) <= 32 and all(map(_is_size, shape)) and math.prod(filter(None, shape)) < _LARGEST
-    )
-    _expect(sane, f"the shape {shape!r} of {name!r} is absurd")
-    spec, ndim = Spec(shape, DTYPES[entry["dtype"]]), len(shape)
-    rows = np.frombuffer(array.array("q", entry["pieces"]), dtype=np.int64).reshape(
-        -1, 2 + 2 * ndim
-    )
-    _expect(((rows >= 0) & (rows < _LARGEST)).all(), f"a piece of {name!r} has an absurd size")
-    file, position, offsets, sizes = (
-        rows[:, 0],
-        rows[:, 1],
-        rows[:, 2 : 2 + ndim],
-        rows[:, 2 + ndim :],
-    )
-    whole = np.array([shape], dtype=np.int64)
-    _expect((offsets + sizes <= whole).all(), f"a piece of {name!r} lies outside its shape")
-    ends = position + sizes.prod(axis=1) * spec.dtype.itemsize
-    inside = (file < len(file_sizes)).all() and (ends <= file_sizes[file]).all()
-    _expect(inside, f"a piece of {name!r} lies outside its file")
-    tiles = _measure(offsets, offsets + sizes) == _measure(whole * 0, whole)
-    _expect(tiles, f"the pieces of {name!r} overlap or leave a gap")
-    return Saved(spec, rows)
+def _check_pieces(tensors: dict[Key, Saved], ndim: int, file_sizes: NDArray[np.int64]) -> None:
+    """All at once: there may be a million of them."""
+    keys, saved = list(tensors), list(tensors.values())
+    rows = np.concatenate([each.pieces for each in saved])
+    tensor_of = np.repeat(np.arange(len(saved)), [len(each.pieces) for each in saved])
+    shapes = np.array([each.spec.shape for each in saved], dtype=np.int64)
+    itemsizes = np.array([each.spec.dtype.itemsize for each in saved])
+
+    def refuse(culprits: NDArray[Any], problem: str) -> None:
+        if len(culprits):
+            raise ValueError(f"the pieces of {label(keys[culprits[0]])!r} {problem}")
+
+    file, position = rows[:, 0], rows[:, 1]
+    offsets, sizes = rows[:, 2 : 2 + ndim], rows[:, 2 + ndim :]
+    refuse(tensor_of[((rows < 0) | (rows >= _LARGEST)).any(axis=1)], "have an absurd size")
+    refuse(tensor_of[(offsets + sizes > shapes[tensor_of]).any(axis=1)], "leave its shape")
+    refuse(tensor_of[file >= len(file_sizes)], "name no file")
+    ends = position + sizes.prod(axis=1) * itemsizes[tensor_of]
+    refuse(tensor_of[ends > file_sizes[file]], "leave their file")
+    uncovered = _measures(shapes * 0, shapes)
+    np.subtract.at(uncovered, tensor_of, _measures(offsets, offsets + sizes))
+    refuse(np.flatnonzero(uncovered), "overlap or leave a gap")
 
 
-def _measure(starts: NDArray[np.int64], ends: NDArray[np.int64]) -> int:
-    """The boxes' volume after scrambling each axis. Overlaps and gaps no longer cancel in it."""
+def _measures(starts: NDArray[np.int64], ends: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """Each box's volume after scrambling the axes. Overlaps and gaps no longer cancel in a sum."""
 
-    def scrambled(edges: NDArray[np.int64]) -> NDArray[np.uint64]:
-        mixed = edges.astype(np.uint64) + np.arange(
-            1, edges.shape[1] + 1, dtype=np.uint64
-        ) * np.uint64(_LARGEST)
+    def scrambled(edges: NDArray[np.int64]) -> Any:
+        axes = np.arange(1, edges.shape[1] + 1, dtype=np.uint64)
+        mixed: Any = edges.astype(np.uint64) + axes * np.uint64(_LARGEST)
         for factor in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9):
             mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(factor)
-        return mixed
+        return mixed ^ (mixed >> np.uint64(32))
 
-    return int((scrambled(ends) - scrambled(starts)).prod(axis=1).sum())
+    return np.asarray((scrambled(ends) - scrambled(starts)).prod(axis=1))

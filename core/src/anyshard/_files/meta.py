@@ -60,7 +60,8 @@ class MetaLoad:
         ]:
             raise CheckpointError(
                 f"{listing(blank)} is on the meta device and not in {self._path}. Give it real "
-                "values before wrap(): a non-persistent buffer is never saved, so build it on the CPU."
+                "values before wrap(): a non-persistent buffer is never saved, so build it "
+                "on the CPU."
             )
 
     def materialize(self) -> None:
@@ -110,7 +111,7 @@ def _computed_buffers(module: nn.Module, model: ModelMap) -> dict[int, torch.Ten
     owner: Any = next((m for m in reversed(above) if hasattr(type(m), "_init_weights")), None)
     if owner is None or any(not p.is_meta for p in module.parameters()):
         return {}
-    runs = []
+    runs: list[Any] = []
     with torch.no_grad(), torch.random.fork_rng([]), suppress(Exception):
         for filler in (0, 1):
             with ExitStack() as stack:

@@ -18,7 +18,7 @@ def read_notes(reader: Reader) -> dict[str, Any]:
             for title, note in notes["models"].items():
                 _merge_model(merged["models"].setdefault(title, note), note)
             for title, note in notes["optimizers"].items():
-                empty = {"values": [], "groups": [], "loss_scale": None}
+                empty: dict[str, Any] = {"values": [], "groups": [], "loss_scale": None}
                 _merge_optimizer(merged["optimizers"].setdefault(title, empty), note)
     except (KeyError, TypeError, AttributeError) as error:
         raise DamagedError(f"The notes in {reader.folder} are malformed: {error!r}.") from error

@@ -63,7 +63,7 @@ def without_tied(root: nn.Module, keys: dict[str, str]) -> dict[str, str]:
 
 
 def config_files(root: Any) -> dict[str, str]:
-    config = getattr(root, "config", None)
+    config: Any = getattr(root, "config", None)
     if hasattr(config, "to_json_string"):
         config = copy.deepcopy(config)
         model = root.get_base_model() if is_peft(root) else root
@@ -76,8 +76,8 @@ def config_files(root: Any) -> dict[str, str]:
         return files
     if dataclasses.is_dataclass(config) and not isinstance(config, type):
         config = dataclasses.asdict(config)
-    elif hasattr(config, "to_dict"):
-        config = config.to_dict()
+    elif to_dict := getattr(config, "to_dict", None):
+        config = to_dict()
     if isinstance(config, Mapping):
         return {
             "config.json": json.dumps({str(k): v for k, v in config.items()}, indent=2, default=str)

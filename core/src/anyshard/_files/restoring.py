@@ -135,7 +135,8 @@ class Restore:
         for (role, title), state in per_rank.items():
             if self._own is None:
                 raise StateError(
-                    f"{title!r} is kept per rank, and was saved on {len(self._reader.manifest.files)} "
+                    f"{title!r} is kept per rank, and was saved on "
+                    f"{len(self._reader.manifest.files)} "
                     f"ranks, not {self._peers.size}. Use as many ranks, or leave it out."
                 )
             self._user_states.append(

@@ -64,7 +64,7 @@ class Save:
         self.committed: Future[None] = Future()
 
     def begin(self, collect: Callable[[], list[Piece]]) -> list[Piece]:
-        """Collective. Gather this rank's pieces, and make a folder that every rank sees."""
+        """Collective. Gather this rank's pieces, and make the folder to write them into."""
         pieces: list[Piece] = []
 
         def prepare() -> str | None:
@@ -73,7 +73,6 @@ class Save:
 
         name = self.peers.agree(self.call, prepare, CheckpointError)[0]
         self._staging = self._series.directory / str(name)
-        self._agree(self._require_shared)
         return pieces
 
     def run(self, pieces: list[Piece]) -> None:
@@ -118,6 +117,7 @@ class Save:
             )
 
     def _write(self, pieces: list[Piece]) -> None:
+        self._require_shared()
         path = self._staging / manifest.rank_file(self.peers.rank)
         names = [
             "/".join(quote(part, safe="", errors="surrogatepass") for part in p.key) for p in pieces

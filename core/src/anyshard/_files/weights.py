@@ -23,7 +23,10 @@ _CALL = "load_weights"
 
 
 def load_weights(model: nn.Module, path: str | os.PathLike[str], strict: bool = True) -> LoadResult:
-    """Collective. Load a weights file or folder, or a checkpoint; docs/checkpoints.md lists the forms."""
+    """Collective.
+
+    Load a weights file or folder, or a checkpoint; docs/checkpoints.md lists the forms.
+    """
     return load_into(get_facade(model)._scope(), as_path(path, "path"), strict)
 
 

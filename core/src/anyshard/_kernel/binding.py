@@ -204,7 +204,7 @@ def _require_elementwise(optimizer: Optimizer, device: torch.device) -> None:
             for piece, part in zip(pieces, cut(gradient), strict=True):
                 piece.grad = part.clone()
             trial.step()
-        return torch.cat([piece.detach().flatten() for piece in pieces]) - start.flatten()
+        return torch.cat([piece.detach().flatten() for piece in pieces]).sub_(start.flatten())
 
     refusal = UnsupportedError(
         f"{type(optimizer).__name__} needs whole tensors, and this backend steps pieces of them. "

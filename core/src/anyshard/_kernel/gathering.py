@@ -68,14 +68,13 @@ class Gathering:
 
     def _survey(self, dtype_of: Callable[[str], torch.dtype | None]) -> dict[str, Layout]:
         mine = [
-            (name, tuple(shard.region), shard.data.dtype, shard.owner, shard.whole is not None)
+            (name, shard.region, shard.data.dtype, shard.owner, shard.whole is not None)
             for name, shard in self._shards.items()
         ]
         layouts: dict[str, Layout] = {}
         at_hand: Counter[str] = Counter()
         for rank, described in enumerate(self._peers.exchange(mine, self._call)):
-            for name, fields, dtype, owner, whole in described:
-                region = Region(*fields)
+            for name, region, dtype, owner, whole in described:
                 if name not in layouts:
                     cast = dtype_of(name) if dtype.is_floating_point else None
                     layouts[name] = Layout(name, region.shape, cast or dtype)

@@ -48,11 +48,11 @@ class _Alias(torch.autograd.Function):
 
 @eager
 def _without_views(module: nn.Module, args: Any, output: Any) -> Any:
-    """Engines gather for backward from a hook on the output, which `x += y` would drop from a view."""
+    """Engines gather for backward from a hook on the output; `x += y` drops it from a view."""
     if type(output) in (tuple, list):
         return type(output)(_without_views(module, args, item) for item in output)
     is_view = type(output) is torch.Tensor and output.requires_grad and output._base is not None
-    return _Alias.apply(output) if is_view else output
+    return _Alias.apply(output) if is_view else output  # type: ignore[no-untyped-call]
 
 
 class _UnitEntered:
@@ -77,7 +77,8 @@ def _guard_sharded(module: nn.Module, args: Any) -> None:
     session = _session_of(module)
     if session is not None and not (session.calls_open or session.ledger.summoned or in_backward()):
         raise StateError(
-            f"{type(module).__name__} was called directly, but its parameters are sharded. Call the "
+            f"{type(module).__name__} was called directly, but its parameters are sharded. "
+            "Call the "
             "module that wrap() returned; for another method, pass its name in wrap(methods=...) "
             "or call it inside summon_full_parameters()."
         )

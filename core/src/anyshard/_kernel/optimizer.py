@@ -134,7 +134,7 @@ class PreparedOptimizer(Optimizer):
 def prepare_optimizer(
     optimizer: Optimizer, model: nn.Module | Mapping[str, nn.Module]
 ) -> PreparedOptimizer:
-    """Bind a torch optimizer to a wrapped module, or to a dict of them, and return the one to use."""
+    """Bind a torch optimizer to a wrapped module, or a dict of them; return the one to use."""
     require(
         isinstance(getattr(optimizer, "param_groups", None), list),
         "optimizer",

@@ -130,7 +130,8 @@ class Restoring:
             return shard.region
         if shape and shard.whole is not shard.data:
             raise StateError(
-                f"The state {key!r} of {name!r} has shape {shape}; the parameter's is {shard.shape}."
+                f"The state {key!r} of {name!r} has shape {shape}; the parameter's is "
+                f"{shard.shape}."
             )
         return Region(shape, 0, shape)
 

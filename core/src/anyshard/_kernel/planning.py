@@ -118,12 +118,13 @@ def _check_model(model: ModelMap, backend: Backend, config: WrapConfig) -> None:
     if blank and config.weights is None:
         raise ConfigError(f"{listing(blank)} is on the meta device. Pass wrap(weights=PATH).")
     for path, module in model.modules.items() if backend.communicates else ():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.weight.requires_grad:
-            if module.sparse or module.max_norm is not None:
-                raise UnsupportedError(
-                    f"{path!r} has sparse gradients or renormalises the rows that its rank reads. "
-                    "Build it with sparse=False and max_norm=None."
-                )
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (
+            module.max_norm is not None or (module.sparse and module.weight.requires_grad)
+        ):
+            raise UnsupportedError(
+                f"{path!r} has sparse gradients or renormalises the rows that its rank reads. "
+                "Build it with sparse=False and max_norm=None."
+            )
 
 
 def _ignored(model: ModelMap, config: WrapConfig) -> frozenset[str]:

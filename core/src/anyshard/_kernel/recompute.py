@@ -47,7 +47,9 @@ def _checkpointed(
     # Transformers' layers append to their key-value cache, which must not happen twice.
     args = tuple(map(_without_cache, args))
     kwargs = {name: _without_cache(value) for name, value in kwargs.items()}
-    extra = {} if context is nullcontext else {"context_fn": lambda: (nullcontext(), context())}
+    extra: Any = (
+        {} if context is nullcontext else {"context_fn": lambda: (nullcontext(), context())}
+    )
     return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, **extra)
 
 

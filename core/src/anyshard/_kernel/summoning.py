@@ -116,7 +116,7 @@ class Summoned:
         else:
             kept, parameter = False, nn.Parameter(whole, name in self._trainable)
         if parameter.requires_grad:
-            handle = parameter.register_hook(_refuse_backward)  # type: ignore[no-untyped-call]
+            handle = parameter.register_hook(_refuse_backward)
             if kept:
                 stack.callback(handle.remove)
         for owner, attribute in slots:

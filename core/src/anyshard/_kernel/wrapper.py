@@ -38,7 +38,7 @@ class Entry(nn.Module):
         self.observe: Callable[[list[torch.Tensor]], None] = lambda outputs: None
 
     def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Any, list[torch.Tensor]]:
-        """Engines get a list of the tensors to hook, and the output in a box that they leave shut."""
+        """Engines get a list of the tensors to hook, and the output in a box they leave shut."""
         with ExitStack() as stack:
             for context in self.contexts:
                 stack.enter_context(context())
@@ -114,7 +114,7 @@ class Wrapped(nn.Module):
 
     def state_dict(
         self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         """The facade's full state, so this too is collective."""
         full = state.state_dict(Scope(self._anyshard_link.session(), ""), "full", None)
         destination = {} if destination is None else destination

@@ -189,10 +189,8 @@ def _rehearse(
             largest = max(largest, difference)
             if difference > tolerance and first[0] is None:
                 first = (step, name)  # type: ignore[assignment]
-    modules = list(plain["model"].modules())
-    notes = [
-        n for kind, n in _NOTES.items() if any(isinstance(m, kind) and m.training for m in modules)
-    ]
+    training = [module for module in plain["model"].modules() if module.training]
+    notes = [n for kind, n in _NOTES.items() if any(isinstance(m, kind) for m in training)]
     held = (parameter_bytes(model), optimizer_bytes(optimizer))
     return CheckResult(backend, first[0] is None, largest, *first, *held, tuple(notes))
 

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
 
-import torch
+from torch.distributed import distributed_c10d
 
 
 @contextmanager
-def counted() -> Iterator[list[str]]:
-    """Yield a list that has the name of each collective once the block has ended."""
-    names: list[str] = []
-    with torch.autograd.profiler.profile(use_kineto=False) as profile:
-        yield names
-    events = profile.function_events if profile is not None else []
-    names += [event.name for event in events if event.name.startswith("c10d::")]
+def counted() -> Iterator[SimpleNamespace]:
+    """Afterwards, `.count` is the number of collectives in the block, over all groups."""
+
+    def started() -> int:
+        groups: Any = distributed_c10d._world.pg_map
+        return sum(group._get_sequence_number_for_group() for group in groups)
+
+    before, collectives = started(), SimpleNamespace(count=0)
+    yield collectives
+    collectives.count = started() - before

@@ -48,7 +48,7 @@ def wrap(module: nn.Module, plan: Plan) -> nn.Module:
 
 @hookimpl
 def no_sync(engine: nn.Module) -> AbstractContextManager[object] | None:
-    return engine.no_sync() if isinstance(engine, DistributedDataParallel) else None  # type: ignore[no-untyped-call]
+    return engine.no_sync() if isinstance(engine, DistributedDataParallel) else None
 
 
 @hookimpl

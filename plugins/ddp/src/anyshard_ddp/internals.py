@@ -27,7 +27,7 @@ class BackwardDrivenDDP(DistributedDataParallel):
             "gradient_as_bucket_view": True,
             **plan.config.options,
         }
-        super().__init__(  # type: ignore[no-untyped-call]
+        super().__init__(
             module,
             process_group=plan.peers.group,
             bucket_cap_mb=plan.config.bucket_mb,

@@ -28,8 +28,9 @@ def recognise(module: nn.Module) -> Found | None:
         stray |= not isinstance(module, FSDPModule) and "_is_fsdp_managed_module" in vars(module)
     else:
         stray = any("_is_fsdp_managed_module" in vars(inner) for inner in module.modules())
-    if stray and (root := find_enclosing(module, FSDPModule)) is not None:  # type: ignore[type-var]
-        module, groups = root, _groups(root)  # type: ignore[assignment]
+    root: Any = find_enclosing(module, FSDPModule) if stray else None
+    if root is not None:
+        module, groups = root, _groups(root)
     if not groups:
         return None
     meshes = (p.sharded_param.device_mesh for group in groups for p in group.fsdp_params)
@@ -146,7 +147,7 @@ def _states(engine: nn.Module) -> list[Any]:
 
 
 def _groups(engine: nn.Module) -> list[Any]:
-    groups = []
+    groups: list[Any] = []
     for state in _states(engine):
         several = getattr(state, "_fsdp_param_groups", None)
         groups += filter(None, [state._fsdp_param_group] if several is None else several)

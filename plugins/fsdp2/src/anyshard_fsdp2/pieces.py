@@ -44,7 +44,7 @@ def _corner(tensor: DTensor) -> tuple[int, ...]:
     mesh, offsets, sizes = tensor.device_mesh, [0] * tensor.ndim, list(tensor.shape)
     cuts = [(axis, p) for axis, p in enumerate(tensor.placements) if hasattr(p, "dim")]
     for axis, placement in sorted(cuts, key=lambda cut: hasattr(cut[1], "split_factor")):
-        dim = placement.dim  # type: ignore[attr-defined]
+        dim = placement.dim
         chunk = math.ceil(sizes[dim] / mesh.size(axis))
         start = min(chunk * mesh.get_local_rank(axis), sizes[dim])
         offsets[dim] += start

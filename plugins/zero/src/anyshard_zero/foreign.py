@@ -29,7 +29,7 @@ def recognise(module: nn.Module) -> Found | None:
         "zero_optimization.stage=0": stage == 0,
         "zero_optimization.round_robin_gradients": stage < 3
         and engine.zero_round_robin_gradients(),
-        "zero_optimization.zero_quantized_nontrainable_weights": engine.zero_quantized_nontrainable_weights(),
+        "zero_quantized_nontrainable_weights": engine.zero_quantized_nontrainable_weights(),
         "an offload to nvme": any(offload and offload.device == "nvme" for offload in offloads),
         "tensor, pipeline or expert parallelism": engine.mp_world_size > 1
         or engine.pipeline_parallelism

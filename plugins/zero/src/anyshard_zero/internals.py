@@ -26,7 +26,7 @@ class Partitions(ABC):
 
     @abstractmethod
     def flats(self) -> list[tuple[list[nn.Parameter], torch.Tensor, torch.Tensor]]:
-        """Per flat group: its parameters, this rank's master, and the partition that forward uses."""
+        """Per flat group: its parameters, this rank's master, and the partition forward uses."""
 
     @abstractmethod
     def shard(self, name: str, parameter: Any) -> Shard: ...
@@ -119,7 +119,7 @@ class Stages12(Partitions):
         zero = self.zero
         for index, (parameters, master, _) in enumerate(self.flats()):
             if self._is_bf16_optimizer or zero.cpu_offload:
-                flat = (
+                flat: Any = (
                     zero.fp32_groups_gradient_flat_partition[index]
                     if self._is_bf16_optimizer
                     else master.grad

@@ -72,7 +72,8 @@ def deepspeed_config(plan: Plan) -> tuple[dict[str, Any], bool]:
         off_cpu = key.startswith("offload_") and value.get("device", "none") not in ("cpu", "none")
         if key not in _VALID_ZERO or off_cpu or (key == "stage" and value != stage):
             raise ConfigError(
-                f"{plan.backend} refuses zero_optimization.{key}={value!r}. It takes its own stage, "
+                f"{plan.backend} refuses zero_optimization.{key}={value!r}. It takes its "
+                "own stage, "
                 f"offload to the CPU, and these keys: {', '.join(_VALID_ZERO)}."
             )
     trained = [p for name in plan.model.slots if (p := plan.model.parameter(name)).requires_grad]

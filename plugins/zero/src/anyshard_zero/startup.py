@@ -31,6 +31,8 @@ with ExitStack() as _importing:
         importlib.import_module(f"deepspeed.runtime.{_name}")
     get_accelerator()
 
+__all__ = ["deepspeed", "initialize", "partition", "require_device"]
+
 
 def require_device(device: torch.device) -> None:
     if (chosen := get_accelerator().device_name()) != device.type:

@@ -63,7 +63,7 @@ class UnitRunner:
             self._held_for = "forward"
         if not torch.is_grad_enabled():
             return None
-        # Autograd runs nodes newest first, so a view made now marks the end of this unit's backward.
+        # Autograd runs nodes newest first, so a view made now marks the end of the unit's backward.
         args, kwargs = list(args), dict(kwargs)
         for table, keys in ((args, range(len(args))), (kwargs, list(kwargs))):
             for key in keys:
@@ -87,7 +87,7 @@ class UnitRunner:
                 freed = self._free(gathered, outputs)
         for tensor in outputs:
             if not tensor.is_leaf:
-                tensor.register_hook(weakly(self._enter_backward, freed))  # type: ignore[no-untyped-call]
+                tensor.register_hook(weakly(self._enter_backward, freed))
 
     def _free(self, gathered: list[torch.Tensor], outputs: list[torch.Tensor]) -> Freed:
         """Autograd saved views of the gathered weights, which would keep all of them in memory."""

@@ -76,9 +76,9 @@ def _run_case(module: str, name: str, arguments: dict[str, Any], lacking: str | 
 
 
 @contextmanager
-def right_or_refused(*kinds: type[Exception]) -> Iterator[None]:
-    """The block checks the numbers; one of `kinds` raised on the way is allowed too."""
+def right_or_refused(kind: type[Exception] = UnsupportedError) -> Iterator[None]:
+    """The block checks the numbers; a `kind` raised on the way is allowed too."""
     try:
         yield
-    except kinds or (UnsupportedError,) as error:
+    except kind as error:
         assert len(str(error).split()) > 8, f"The refusal gives no remedy: {error}"

@@ -194,7 +194,7 @@ def test_a_moving_average_swaps_in_and_exactly_back(backend, tmp_path):
         twin.train(1)
         with counted() as collectives:
             ema.update(decay)
-        assert not collectives
+        assert collectives.count == 0
         for average, parameter in zip(expected.parameters(), twin.plain.parameters(), strict=True):
             average.data.lerp_(parameter.data, 1 - (decay or 0.8))
     before = twin.facade.state_dict()

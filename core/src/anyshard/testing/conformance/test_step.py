@@ -47,13 +47,13 @@ def test_norms_are_global_and_cost_one_all_reduce(backend):
         twin.backward()
         with counted() as collectives:
             norm = twin.clip(0.1, norm_type)
-        assert len(collectives) <= 1, collectives
+        assert collectives.count <= 1, collectives
         assert norm.shape == ()
         assert len(set(twin.world._peers.exchange(norm.item(), "test"))) == 1
         if twin.world.is_main:
             with counted() as collectives:
                 assert float(norm) > 0.1
-            assert not collectives
+            assert collectives.count == 0
         twin.step()
     twin.check()
 

@@ -46,7 +46,7 @@ def test_ranks_may_diverge_inside_summon(backend):
         assert_close(decode(twin.model, count), decode(twin.plain, count), "The tokens")
         assert_close(plain.state_dict(), twin.plain.state_dict(), "The module's own state")
         assert_close(dict(plain.named_parameters()), dict(twin.plain.named_parameters()), "Names")
-    assert not collectives
+    assert collectives.count == 0
     twin.train()
 
 
@@ -165,7 +165,7 @@ def test_state_dict_scopes_load_back(backend):
     states = {scope: twin.facade.state_dict(scope) for scope in ("full", "rank0")}
     with counted() as collectives:
         states["sharded"] = twin.facade.state_dict("sharded")
-    assert not collectives
+    assert collectives.count == 0
     assert list(states["full"]) == list(states["sharded"]) == list(expected)
     assert_close(states["rank0"], expected if twin.world.is_main else {}, "rank0")
     for scope, from_rank0 in (

@@ -1,0 +1,229 @@
+"""Saving, loading and exporting, beside torch, DeepSpeed and the disk itself."""
+
+import gc
+import os
+import shutil
+import statistics
+
+import peft
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
+
+import anyshard
+import workloads
+from anyshard.testing._memory import peak_growth
+from measuring import compared, interleaved
+
+ROUNDS = 7
+
+
+def trained(make, backend, scale=1):
+    loop = make(workloads.llama(scale), backend)
+    loop()
+    return loop
+
+
+def checkpointer_of(loop, folder):
+    return anyshard.Checkpointer(folder, {"model": loop.model}, {"adamw": loop.optimizer})
+
+
+def dcp_state(loop):
+    model, optimizer = get_state_dict(loop.model, loop.optimizer)
+    return {"model": model, "adamw": optimizer}
+
+
+def dcp_load(loop, folder):
+    state = dcp_state(loop)
+    dcp.load(state, checkpoint_id=folder)
+    set_state_dict(
+        loop.model, loop.optimizer, model_state_dict=state["model"], optim_state_dict=state["adamw"]
+    )
+
+
+class Raw:
+    """This rank's tensors, moved with no format and no checks."""
+
+    def __init__(self, loop, folder):
+        self.path = folder / f"raw-{dist.get_rank()}"
+        held = [t for p, state in loop.optimizer.state.items() for t in (p, *state.values())]
+        self.tensors = [tensor.detach().cpu().view(-1) for tensor in held]
+        self.copies = []
+
+    def write(self):
+        with open(self.path, "wb", buffering=0) as file:
+            for tensor in self.tensors:
+                file.write(tensor.numpy().data)
+            os.fsync(file.fileno())
+
+    def read(self):
+        with open(self.path, "rb", buffering=0) as file:
+            for tensor in self.tensors:
+                file.readinto(tensor.numpy().data)
+
+    def copy(self):
+        self.copies = self.copies or [torch.empty_like(tensor) for tensor in self.tensors]
+        for copy, tensor in zip(self.copies, self.tensors, strict=True):
+            copy.copy_(tensor)
+
+
+def emptier(folder):
+    """Each save starts on an empty folder and a quiet disk."""
+
+    def empty(name=None):
+        dist.barrier()
+        if dist.get_rank() == 0:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            os.sync()
+        dist.barrier()
+
+    return empty
+
+
+def beside_torch(folder):
+    ours, theirs = trained(workloads.ours, "fsdp2"), trained(workloads.bare, "fsdp2")
+    checkpointer, raw, empty = (
+        checkpointer_of(ours, folder / "ours"),
+        Raw(ours, folder),
+        emptier(folder),
+    )
+    gc.freeze()
+    saves = {
+        "anyshard": lambda: checkpointer.save(1),
+        "dcp.save": lambda: dcp.save(dcp_state(theirs), checkpoint_id=folder / "dcp"),
+        "raw write": raw.write,
+    }
+    seconds = interleaved(saves, ROUNDS, before=empty)
+    figures = [
+        compared("Save", seconds, "dcp.save", 1 / 2),
+        compared("Save", seconds, "raw write", 1.2),
+    ]
+
+    side = dist.new_group(backend="gloo")
+    stalls = {
+        "anyshard": lambda: checkpointer.save(1, blocking=False),
+        "dcp.async_save": lambda: dcp.async_save(
+            dcp_state(theirs), checkpoint_id=folder / "dcp", process_group=side
+        ),
+        "bare copy": raw.copy,
+    }
+
+    def finish(name, result):
+        checkpointer.wait()
+        if name == "dcp.async_save":
+            result.result()
+
+    seconds = interleaved(stalls, ROUNDS, before=empty, after=finish)
+    work = "Stall of a background save"
+    figures += [
+        compared(work, seconds, "dcp.async_save", 1 / 2.5),
+        compared(work, seconds, "bare copy", 1.3),
+    ]
+
+    empty()
+    for save in saves.values():
+        save()
+    loads = {
+        "anyshard": checkpointer.load,
+        "dcp.load": lambda: dcp_load(theirs, folder / "dcp"),
+        "raw read": raw.read,
+    }
+    seconds = interleaved(loads, ROUNDS)
+    return [
+        *figures,
+        compared("Load, same layout", seconds, "dcp.load", 1 / 4),
+        compared("Load, same layout", seconds, "raw read"),
+    ]
+
+
+def save_for_another_layout(folder):
+    emptier(folder)()
+    checkpointer_of(trained(workloads.ours, "fsdp2"), folder / "ours").save(1)
+    dcp.save(dcp_state(trained(workloads.bare, "fsdp2")), checkpoint_id=folder / "dcp")
+    return []
+
+
+def load_another_layout(folder):
+    checkpointer = checkpointer_of(trained(workloads.ours, "fsdp2"), folder / "ours")
+    theirs = trained(workloads.bare, "fsdp2")
+    gc.freeze()
+    seconds = interleaved(
+        {"anyshard": checkpointer.load, "dcp.load": lambda: dcp_load(theirs, folder / "dcp")},
+        ROUNDS,
+    )
+    return [compared("Load, from 3 ranks to 2", seconds, "dcp.load", 1 / 4)]
+
+
+def beside_deepspeed(folder):
+    checkpointer = checkpointer_of(trained(workloads.ours, "zero3"), folder / "ours")
+    engine = trained(workloads.bare, "zero3").model
+
+    def synced():
+        engine.save_checkpoint(folder / "deepspeed")
+        os.sync()
+
+    saves = {
+        "anyshard": lambda: checkpointer.save(1),
+        "save_checkpoint": lambda: engine.save_checkpoint(folder / "deepspeed"),
+        "save_checkpoint and sync": synced,
+    }
+    seconds = interleaved(saves, ROUNDS, before=emptier(folder))
+    return [compared("Save, zero3", seconds, name, 1.0) for name in list(saves)[1:]]
+
+
+def adapter(folder):
+    def build():
+        return peft.get_peft_model(
+            workloads.llama(), peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"])
+        )
+
+    ours, theirs = anyshard.wrap(build(), "fsdp2"), workloads.bare(build(), "fsdp2").model
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+
+    def gather_then_filter():
+        state = get_model_state_dict(theirs, options=options)
+        if dist.get_rank() == 0:
+            safetensors.torch.save_file(
+                {k: v for k, v in state.items() if "lora_" in k}, folder / "theirs"
+            )
+
+    calls = {
+        "anyshard": lambda: anyshard.export_adapter(ours, folder / "ours"),
+        "gather, then filter": gather_then_filter,
+    }
+    seconds = interleaved(calls, 2 * ROUNDS, before=emptier(folder))
+    return [compared("LoRA adapter export", seconds, "gather, then filter", 1 / 10)]
+
+
+def at_scale(folder, scale):
+    """Median seconds and peak growth in bytes, by kind of work."""
+    loop = trained(workloads.ours, "fsdp2", scale)
+    checkpointer, empty = checkpointer_of(loop, folder / "ours"), emptier(folder)
+    works = {
+        "Save": (lambda: checkpointer.save(1), empty),
+        "Load": (checkpointer.load, None),
+        "Export": (lambda: anyshard.export(loop.model, folder / "export"), empty),
+        "Full state on rank 0": (lambda: anyshard.get_facade(loop.model).state_dict("rank0"), None),
+        "Stall of a background save": (lambda: checkpointer.save(1, blocking=False), empty),
+    }
+    results = {}
+    for work, (call, before) in works.items():
+        if before:
+            before()
+        with peak_growth() as grown:
+            call()
+            checkpointer.wait()
+        seconds = interleaved(
+            {work: call}, 3, warmup=0, before=before, after=lambda *_: checkpointer.wait()
+        )
+        results[work] = (statistics.median(seconds[work]), grown.nbytes)
+    empty()
+    return results

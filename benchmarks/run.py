@@ -1,0 +1,96 @@
+"""`make bench`. Name parts to run only those: make bench ONLY="steps files"."""
+
+import argparse
+import json
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+
+import report
+from anyshard.testing import run_ranks
+from measuring import Figure
+
+ENGINES = ["ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3"]
+DEVICE = "cuda" if torch.cuda.device_count() >= 2 else "cpu"
+PRELOAD = ["transformers.models.llama.modeling_llama", "anyshard_zero.hooks", "peft"]
+
+
+def call(module, function, *args):
+    # The engines that we compare with are run as they come, noise and all.
+    warnings.simplefilter("ignore")
+    return getattr(__import__(module), function)(*args)
+
+
+def launch(*what, ranks=2, device=DEVICE):
+    return run_ranks(
+        call, ranks, *what, timeout=1800, device=device, preload=PRELOAD * (DEVICE == "cpu")
+    )[0]
+
+
+def steps(folder):
+    for backend in ENGINES:
+        yield from launch("steps", "step", backend, True)
+
+
+def tiny(folder):
+    for backend in ENGINES:
+        yield from launch("steps", "step", backend, False)
+
+
+def files(folder):
+    yield from launch("files", "beside_torch", folder)
+    launch("files", "save_for_another_layout", folder, ranks=3, device="cpu")
+    for function in ("load_another_layout", "beside_deepspeed", "adapter"):
+        yield from launch("files", function, folder)
+
+
+def overheads(folder):
+    yield from call("overheads", "importing")
+    yield from launch("overheads", "lookup", ranks=1)
+    yield from launch("overheads", "planning", folder, ranks=1)
+
+
+def scaling(folder):
+    small, large = (launch("files", "at_scale", folder, scale) for scale in (1, 10))
+    for work, (seconds, grown) in large.items():
+        time, memory = small[work]
+        yield Figure(
+            f"{work}: time at 10x", "1x", [seconds / time], 12, f"{seconds:.3g} / {time:.3g} s"
+        )
+        # Below a megabyte, growth is the allocator's noise.
+        ratio, detail = (
+            max(grown, 1e6) / max(memory, 1e6),
+            f"{grown / 1e6:.0f} / {memory / 1e6:.0f} MB",
+        )
+        yield Figure(f"{work}: extra memory at 10x", "1x", [ratio], 12, detail)
+
+
+PARTS = {part.__name__: part for part in (steps, tiny, files, overheads, scaling)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="part", help=f"any of {', '.join(PARTS)}")
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs/bench"), help="on the disk to measure"
+    )
+    args = parser.parse_args()
+    if unknown := set(args.parts) - PARTS.keys():
+        parser.error(f"unknown parts {sorted(unknown)}; choose from {', '.join(PARTS)}")
+    args.out.mkdir(parents=True, exist_ok=True)
+    for name in args.parts or PARTS:
+        figures = []
+        with tempfile.TemporaryDirectory(dir=args.out.absolute()) as scratch:
+            for figure in PARTS[name](Path(scratch)):
+                figures.append(figure)
+                print(report.table([figure]).splitlines()[-1], flush=True)
+        (args.out / f"{name}.json").write_text(json.dumps(figures))
+    # The latest result of each part, so that one part can be run again alone.
+    saved = (args.out / f"{name}.json" for name in PARTS)
+    figures = [
+        Figure(*row) for path in saved if path.exists() for row in json.loads(path.read_text())
+    ]
+    (args.out / "results.md").write_text(report.table(figures))
+    report.chart(figures, args.out / "performance.png")
+    print(f"The table and the chart are in {args.out}.")
