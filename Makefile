@@ -28,7 +28,7 @@ test-torch-versions: .venv/installed
 	$(PIP) uv
 	set -e; for version in $(TORCH_VERSIONS); do \
 	  $(BIN)/uv venv --quiet --allow-existing --seed --python $(BIN)/python .venv-$$version; \
-	  $(BIN)/uv pip install --quiet --python .venv-$$version torch==$$version $(EDITABLE) -r requirements-dev.txt; \
+	  $(BIN)/uv pip install --quiet --compile-bytecode --python .venv-$$version torch==$$version $(EDITABLE) -r requirements-dev.txt; \
 	  .venv-$$version/bin/python $(SUITE); \
 	done
 

@@ -18,7 +18,7 @@ TENSORS, RANKS, COLUMNS = 1000, 1024, 64
 
 def importing():
     def milliseconds(statement):
-        script = f"import time, torch; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+        script = f"import time, torch; t = time.time(); {statement}; print(time.time() - t)"
         return [
             1000 * float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(3)
         ]

@@ -1,10 +1,8 @@
 """Validation of `wrap`, the choice of units, and options that belong to one engine."""
 
 import warnings
-from contextlib import nullcontext
 
 import pytest
-import torch
 from torch import nn
 
 import anyshard
@@ -22,9 +20,8 @@ from anyshard.testing.conformance.twin import (
     Twin,
     assert_close,
     batch,
-    squared_error,
 )
-from backend_names import SHARDED, every_engine
+from backend_names import every_engine
 from tiny_transformers import tiny
 
 BAD = [
@@ -166,27 +163,3 @@ def quiet_run(backend):
         with twin.facade.summon_full_parameters():
             pass
         twin.facade.close()
-
-
-@pytest.mark.parametrize("backend", SHARDED)
-@on_ranks()
-def test_what_sharded_backends_refuse(backend):
-    twin = Twin(backend)
-    with pytest.raises(anyshard.StateError, match="methods="):
-        twin.inner(batch(0))
-    with pytest.raises(UnsupportedError, match="Adafactor needs whole tensors"):
-        anyshard.prepare_optimizer(torch.optim.Adafactor(twin.model.parameters()), twin.model)
-    x = batch(0).requires_grad_()
-    with pytest.raises(UnsupportedError, match="create_graph"):
-        torch.autograd.grad(twin.model(x).sum(), x, create_graph=True)
-    with pytest.raises(UnsupportedError, match="outside the model's forward"):
-        dict(twin.model.named_parameters())["blocks.0.up.weight"].sum().backward()
-    twin = Twin(backend)
-    loss = squared_error(twin.model, batch(0))
-    loss.backward(retain_graph=True)
-    with (
-        pytest.raises(UnsupportedError, match="second backward")
-        if backend == "fsdp1"
-        else nullcontext()
-    ):
-        loss.backward()

@@ -122,7 +122,7 @@ class BackendHooks:
 
     @_hookspec
     def reshard(self, engine: nn.Module) -> None:
-        """Drop gathered copies of parameters, before the core reads or writes the shards."""
+        """Drop gathered copies of parameters, before the core finds or writes the shards."""
 
     @_hookspec
     def publish(self, engine: nn.Module, names: Collection[str]) -> None:

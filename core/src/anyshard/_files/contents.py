@@ -91,7 +91,8 @@ class Contents:
             state._scope().session for state in self.states.values() if isinstance(state, EMA)
         ]
         spans = {tuple(s.span.ranks): s.span for s in sessions if s.span.size > 1}
-        if len(spans) == 1 or (sessions and not spans):
+        loaders = any(isinstance(state, PreparedLoader) for state in self.states.values())
+        if len(spans) == 1 or (sessions and not (spans or loaders or self.rank_states)):
             return next(iter(spans.values()), Peers())
         return Peers(dist.group.WORLD if dist.is_initialized() else None)
 

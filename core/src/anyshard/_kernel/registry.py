@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
+from functools import partial
 
 from torch import nn
 
@@ -35,9 +37,13 @@ def get_facade(module: nn.Module) -> Facade:
         if id(inner) in _wrapped:
             _put(_wrapped, module, facade)
         return facade
-    if (found := _detect(module)) is not None:
-        register(found.engine, Link(found.engine, find_backend(found.backend), _connect_adopted))
-        return _wrapped[id(module)]
+    _require_no_part_wrapped(module)
+    for plugin in reversed(catalog().manager.hook.detect.get_hookimpls()):
+        if (found := plugin.function(module)) is not None:
+            connect = partial(_connect_adopted, plugin.function)
+            register(found.engine, Link(found.engine, find_backend(found.backend), connect))
+            return _wrapped[id(module)]
+    _require_plain(module)
     _wrapped.pop(id(module), None)
     facade = _plain.get(id(module))
     if facade is None or facade._link.closed:
@@ -76,15 +82,11 @@ def _put(table: dict[int, Facade], module: nn.Module, facade: Facade) -> None:
         _watchers[key] = weakref.ref(module, lambda _: [known.pop(key, None) for known in tables])
 
 
-def _detect(module: nn.Module) -> Found | None:
+def _require_no_part_wrapped(module: nn.Module) -> None:
     for path, inner in module.named_modules():
         link = registered_link(inner)
         if link is not None and link.owned and link.current:
             raise _holds_wrapped(path)
-    found: Found | None = catalog().manager.hook.detect(module=module)
-    if found is None:
-        _require_plain(module)
-    return found
 
 
 def _require_plain(module: nn.Module) -> None:
@@ -123,9 +125,10 @@ def _connect_plain(root: nn.Module, ledger: Ledger) -> Session:
     return Session(*load_backend(SINGLE.name), root, Peers(), ledger)
 
 
-def _connect_adopted(root: nn.Module, ledger: Ledger) -> Session:
-    found: Found | None = catalog().manager.hook.detect(module=root)
-    if found is None:
+def _connect_adopted(
+    detect: Callable[[nn.Module], Found | None], root: nn.Module, ledger: Ledger
+) -> Session:
+    if (found := detect(root)) is None:
         raise ModuleFreedError("The engine of this module is gone. Build and wrap a new one.")
     backend, hooks = load_backend(found.backend)
     peers = Peers(found.group)

@@ -116,10 +116,7 @@ class Session:
 
     def shards(self) -> dict[str, Shard]:
         """The parameters' shards, to read. Inside a summon they show its edits."""
-        if self.ledger.summoned is not None:
-            return self.ledger.summoned.shards()
-        self.hooks.reshard(engine=self.engine)
-        return self.resting
+        return self.resting if self.ledger.summoned is None else self.ledger.summoned.shards()
 
     def state_shards(self) -> dict[str, Shard]:
         """Those and the persistent buffers, of which the first rank's count."""

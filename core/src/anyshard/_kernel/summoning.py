@@ -30,7 +30,8 @@ class Summoned:
         self.shown: dict[str, bool] = {}
         """The parameters that are whole now, and whether in master precision."""
         self.compute = False
-        self._resting = session.shards()
+        session.hooks.reshard(engine=session.engine)
+        self._resting = session.resting
         self._trainable = set(session.trainable())
 
     def shards(self) -> dict[str, Shard]:

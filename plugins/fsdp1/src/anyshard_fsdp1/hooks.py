@@ -142,6 +142,7 @@ def summon(engine: nn.Module) -> Iterator[None]:
     """Take the wrappers and flat parameters out, so that names and `state_dict` are plain too."""
     with ExitStack() as stack:
         for parent in list(engine.modules()):
+            stack.enter_context(shadowed(parent, "_is_fsdp_managed_module", REMOVED))
             if isinstance(parent, FSDP):
                 stack.enter_context(shadowed(parent, "forward", parent.module))
                 stack.enter_context(replaced(parent.module._parameters, "_flat_param", REMOVED))

@@ -68,7 +68,7 @@ def _fill_missing(group: Any, always: bool) -> None:
         for parameter in missing:
             if parameter.sharded_param.requires_grad:
                 whole = parameter._unsharded_param
-                whole.grad = torch.zeros_like(whole)
+                whole.grad = torch.zeros_like(whole, dtype=getattr(whole, "grad_dtype", None))
 
 
 def _has_deferred(parameter: Any) -> bool:
@@ -102,9 +102,14 @@ def _guard_never_gathered(group: Any, stack: ExitStack) -> None:
 
 def reduce_deferred(engine: nn.Module) -> None:
     if any(_has_deferred(p) for group in _groups(engine) for p in group.fsdp_params):
-        with reducing(engine, True), torch.no_grad():
-            for state in {id(state._state_ctx): state for state in _states(engine)}.values():
-                state._root_post_backward_final_callback()
+        # FSDP2 reduces whatever is left at the end of any backward pass, so run an empty one.
+        with reducing(engine, True), torch.inference_mode(False), torch.enable_grad():
+            trigger = torch.zeros((), requires_grad=True)
+            for state in _states(engine):
+                trigger.register_hook(
+                    lambda _, s=state: s._register_root_post_backward_final_callback()
+                )
+            trigger.backward()
 
 
 def drop_deferred(engine: nn.Module) -> None:
@@ -124,6 +129,8 @@ def plain_classes(engine: nn.Module) -> Iterator[None]:
             unit.__class__ = type(unit).__bases__[-1]
             for key in [key for key in vars(unit) if key.startswith("__composable_api")]:
                 stack.enter_context(shadowed(unit, key, REMOVED))
+        for module in engine.modules():
+            stack.enter_context(shadowed(module, "_is_fsdp_managed_module", REMOVED))
         yield
 
 

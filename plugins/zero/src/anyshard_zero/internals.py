@@ -219,8 +219,13 @@ class Stage3(Partitions):
         if persistent:
             persistent[0].all_gather(persistent)
 
+    def drop_prefetched(self) -> None:
+        """After a forward with no backward, DeepSpeed has gathered for one all the same."""
+        if any(_is_gathered(p) and not p.ds_persist for p in self._all_parameters):
+            self._gatherer.partition_all_parameters()
+
     @cached_property
-    def _all_parameters(self) -> list[nn.Parameter]:
+    def _all_parameters(self) -> list[Any]:
         return list(self.engine.module.parameters())
 
     def begin_forward(self) -> None:

@@ -30,11 +30,12 @@ class ZeroModule(nn.Module):
         self._frozen_masters: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         self._reduction: Reduction | None = None
         self._partitions: internals.Partitions | None = None
-        self._prefetches = False
+        self._prefetches = self._has_run = False
         units = self._choose_units(plan)
         self._parameters_by_name = {
             n: plan.model.parameter(n) for unit in units for n in unit.names
         }
+        self._own_attributes = {name: set(vars(p)) for name, p in self._parameters_by_name.items()}
         if self._parameters_by_name:
             self._start(plan, units)
 
@@ -117,6 +118,7 @@ class ZeroModule(nn.Module):
 
     @eager
     def _begin_forward(self) -> None:
+        self._has_run = True
         if self._prefetches and isinstance(self._partitions, internals.Stage3):
             self._partitions.begin_forward()
 
@@ -133,6 +135,9 @@ class ZeroModule(nn.Module):
     def reshard(self) -> None:
         for runner in self._runners:
             runner.release()
+        if self._has_run and isinstance(self._partitions, internals.Stage3):
+            self._has_run = False
+            self._partitions.drop_prefetched()
 
     def publish(self, names: Collection[str]) -> None:
         for name, (rounded, master) in self._frozen_masters.items():
@@ -146,6 +151,10 @@ class ZeroModule(nn.Module):
             runner.remove()
         if self._partitions is not None:
             self._partitions.engine.destroy()
+        # Without DeepSpeed's marks, a module with whole parameters is plain again.
+        for name, parameter in self._parameters_by_name.items():
+            for attribute in vars(parameter).keys() - self._own_attributes[name]:
+                delattr(parameter, attribute)
         self._modules.pop("deepspeed", None)
         self._reduction = self._partitions = None
         self._runners, self.shards, self._shard_of = [], [], {}

@@ -58,6 +58,8 @@ def test_scalar_frozen_unused_and_shared_parameters(backend):
         twin.check_optimizer()
     assert twin.facade.state_dict()["temperature"].shape == ()
     twin = Twin(backend, Odd, units=Block, precision="bf16")
+    twin.backward(sync=False)
+    twin.zero_grad()
     twin.train(tolerance=0.02)
 
 

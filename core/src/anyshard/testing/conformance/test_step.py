@@ -133,11 +133,16 @@ def test_step_and_zero_grad_mean_what_they_mean_in_torch(backend):
 @on_ranks(hooks="reshard")
 def test_a_forward_without_backward_changes_nothing(backend):
     twin = Twin(backend)
+    # By now an engine that prefetches has learnt the order of the units.
+    twin.train()
     for grad_enabled in (False, True):
         twin.backward()
         with torch.set_grad_enabled(grad_enabled):
             twin.model(batch(0))
         twin.step()
+        twin.model(batch(0))
+        if twin.world.is_main:
+            twin.facade.state_dict("sharded")
         assert_close(twin.model(batch(0)), twin.plain(batch(0)), "The output after the step")
         twin.train(1)
 

@@ -114,6 +114,7 @@ def test_summon_nests_and_survives_an_exception(backend):
     twin.plain.stem.bias.data.fill_(1)
     twin.plain.head.bias.data.fill_(3)
     assert_close(clone(batch(0)), twin.plain(batch(0)), "A copy made inside")
+    assert anyshard.get_facade(clone).backend == "single"
     with pytest.raises(KeyError), summon(), summon():
         raise KeyError
     twin.step()
@@ -314,3 +315,7 @@ def test_bad_input_is_refused_and_changes_nothing(backend):
             call()
     if not facade.sharded:
         assert_close(twin.inner(batch(0)), twin.plain(batch(0)), "The module after close")
+        assert anyshard.get_facade(twin.inner).backend == "single"
+        assert_close(
+            anyshard.wrap(twin.inner, backend)(batch(0)), twin.plain(batch(0)), "Wrapped again"
+        )

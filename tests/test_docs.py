@@ -1,0 +1,58 @@
+"""The code in the README and the docs runs, their links lead somewhere, and no name is left out."""
+
+import os
+import re
+
+import pytest
+
+import anyshard
+import anyshard.backend
+from anyshard import hookspecs
+from anyshard.testing import run_ranks
+from environments import REPOSITORY
+
+PAGES = [
+    REPOSITORY / "README.md",
+    REPOSITORY / "CONTRIBUTING.md",
+    *sorted(REPOSITORY.glob("docs/*.md")),
+]
+
+
+def blocks(page):
+    return re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text())
+
+
+def run_page(page, folder):
+    os.chdir(folder)
+    namespace = {"__name__": "page"}
+    for index, block in enumerate(blocks(page), start=1):
+        exec(compile(block, f"{page.name}, block {index}", "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+def test_the_code_runs(page, tmp_path):
+    run_ranks(run_page, 2, page, tmp_path)
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page.name} links to {target}"
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text()) if anchor else [""]
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (
+                f"{page.name}: {anchor}"
+            )
+
+
+def test_every_public_name_and_hook_is_documented():
+    text = "".join(page.read_text() for page in PAGES)
+    hooks = [
+        name
+        for kind in (hookspecs.PluginHooks, hookspecs.BackendHooks)
+        for name in vars(kind)
+        if name[0] != "_"
+    ]
+    names = [*anyshard.__all__, *anyshard.backend.__all__, *anyshard.testing.__all__, *hooks]
+    assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
+    assert all(hasattr(anyshard, name) for name in anyshard.__all__)

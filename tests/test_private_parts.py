@@ -1,0 +1,72 @@
+"""The engines' private names that the plugins rely on. After an upgrade, this says which moved."""
+
+import operator
+
+import pytest
+from torch.distributed.fsdp import _runtime_utils
+
+from anyshard.testing import run_ranks
+from anyshard.testing.conformance.twin import Twin
+
+# By backend: the path from the engine to an object, and the names that it must have.
+PRIVATE = {
+    "ddp": {
+        "": "_run_ddp_forward require_forward_param_sync",
+        "reducer": "_rebuild_buckets prepare_for_forward prepare_for_backward _remove_autograd_hooks",
+    },
+    "fsdp1": {
+        "": "_is_root _sync_gradients _gradient_predivide_factor _gradient_postdivide_factor",
+        "_handle": "_use_orig_params _offload_params _reduce_dtype _skipped_use_sharded_views "
+        "needs_unshard _use_sharded_views _use_sharded_grad_views",
+        "_handle.flat_param": "_param_infos _shared_param_infos _shard_param_infos _shapes _params "
+        "_tensors _local_shard _post_backward_called _is_grad_none_mask _unpadded_unsharded_size",
+    },
+    "zero2": {
+        "deepspeed.optimizer": "bit16_groups single_partition_of_fp32_groups params_in_partition "
+        "parallel_partitioned_bit16_groups averaged_gradients all_grad_tensors _grad_acc_hooks "
+        "use_grad_accum_attribute setup_buckets reduce_ready_partitions_and_remove_grads "
+        "independent_gradient_partition_epilogue _release_preflattened_grad_buffers "
+        "update_lp_params",
+    },
+    "zero3": {
+        "deepspeed.optimizer": "fp16_groups fp32_partitioned_groups_flat grad_position "
+        "fp16_partitioned_groups_flat averaged_gradients sub_group_to_group_id _grad_acc_hooks",
+        "deepspeed.optimizer.parameter_offload.param_coordinator": "reset_step trace_prologue "
+        "is_record_trace record_module fetch_sub_module release_sub_module",
+    },
+}
+
+
+def missing(backend):
+    twin = Twin(backend)
+    engine = twin.model._anyshard_engine
+    if backend == "fsdp2":
+        from anyshard_fsdp2.internals import _groups
+
+        group = _groups(engine)[0]
+        parts = [
+            (
+                engine._get_fsdp_state(),
+                "_is_root _lazy_init _register_root_post_backward_final_callback",
+            ),
+            (group, "post_backward reduce_grads all_reduce_grads _to_sharded mp_policy"),
+            (group.fsdp_params[0], "sharded_param unsharded_accumulated_grad"),
+        ]
+    else:
+        parts = [
+            (operator.attrgetter(path)(engine) if path else engine, names)
+            for path, names in PRIVATE[backend].items()
+        ]
+    if backend == "fsdp1":
+        parts.append((_runtime_utils, "_lazy_init _reshard _get_reduce_scatter_tensors"))
+    return [
+        f"{type(part).__name__}.{name}"
+        for part, names in parts
+        for name in names.split()
+        if not hasattr(part, name)
+    ]
+
+
+@pytest.mark.parametrize("backend", [*PRIVATE, "fsdp2"])
+def test_none_has_moved(backend):
+    assert run_ranks(missing, 2, backend)[0] == []
