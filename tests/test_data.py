@@ -133,10 +133,10 @@ def test_a_stream_refuses_another_rank_count(tmp_path):
 
 @given(st.integers(0, 60), st.integers(1, 5), st.integers(2, 5))
 def test_dealing_loses_and_repeats_nothing(count, ranks, size):
-    spans = list(dealing.rounds(0, count, ranks, size, drop_last=False))
-    batches = [
-        range(count)[dealing.share(span, rank, ranks)] for span in spans for rank in range(ranks)
-    ]
+    order, waiting, batches = iter(range(count)), [], []
+    while taken := dealing.take_round(order, waiting, ranks, size, drop_last=False):
+        batches += [dealing.share(taken, rank, ranks) for rank in range(ranks)]
+    assert len(batches) == ranks * dealing.count_rounds(count, ranks, size, drop_last=False)
     assert all(1 <= len(batch) <= size for batch in batches)
     if count >= ranks and (count <= ranks * size or count >= 2 * ranks):
         assert [*itertools.chain(*batches)] == list(range(count))
@@ -174,6 +174,38 @@ def other_ways_to_split():
 def test_samplers_and_shares_are_split_exactly_once():
     for mine, theirs in zip(*run_ranks(other_ways_to_split, 2), strict=True):
         assert sorted(mine + theirs) == list(range(8))
+
+
+class Endless:
+    def __iter__(self):
+        while True:
+            yield from torch.randperm(12).tolist()
+
+
+def endless_epoch(workers):
+    first, second = (
+        anyshard.prepare_dataloader(
+            DataLoader(
+                range(12), 2, sampler=Endless(), num_workers=workers, persistent_workers=workers > 0
+            )
+        )
+        for _ in range(2)
+    )
+    with pytest.raises(TypeError, match="no length"):
+        len(first)
+    batches = iter(first)
+    seen = torch.cat(list(itertools.islice(batches, 6))).tolist()
+    second.load_state_dict(first.state_dict())
+    for expected, resumed in zip(itertools.islice(batches, 4), second, strict=False):
+        assert torch.equal(expected, resumed)
+    assert len(list(itertools.islice(second, 3))) == 3
+    return seen
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_endless_sampler_is_split_and_resumed(workers):
+    mine, theirs = run_ranks(endless_epoch, 2, workers)
+    assert sorted(mine + theirs) == sorted([*range(12)] * 2)
 
 
 def same_batch_within_a_context():

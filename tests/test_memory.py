@@ -81,3 +81,16 @@ def test_files_and_forward_cost_little_beyond_the_training_state(backend, tmp_pa
         assert found["forward"] < whole / 4
         # ZeRO-3 also makes its gradient shards and a bucket.
         assert found["meta"] < whole * (0.8 if backend != "zero3" else 1.6), found
+
+
+def export_peak(backend, directory):
+    for width in (8, 2048):
+        model = anyshard.wrap(stack(width, 3), backend)
+        with peak_growth() as grown:
+            anyshard.export(model, directory / str(width), max_shard_size="1MB")
+    return grown.nbytes
+
+
+@pytest.mark.parametrize("backend", SHARDED)
+def test_an_export_holds_one_large_tensor_at_a_time(backend, tmp_path):
+    assert max(run_ranks(export_peak, 2, backend, tmp_path)) < 1.25 * 4 * 2048**2

@@ -12,7 +12,8 @@ from anyshard.testing.conformance.twin import Twin
 PRIVATE = {
     "ddp": {
         "": "_run_ddp_forward require_forward_param_sync",
-        "reducer": "_rebuild_buckets prepare_for_forward prepare_for_backward _remove_autograd_hooks",
+        "reducer": "_rebuild_buckets prepare_for_forward prepare_for_backward "
+        "_remove_autograd_hooks",
     },
     "fsdp1": {
         "": "_is_root _sync_gradients _gradient_predivide_factor _gradient_postdivide_factor",

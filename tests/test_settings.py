@@ -3,6 +3,7 @@
 import warnings
 
 import pytest
+import torch
 from torch import nn
 
 import anyshard
@@ -12,7 +13,8 @@ from anyshard._kernel.config import parse_settings
 from anyshard._kernel.discovery import find_backend
 from anyshard.testing import run_ranks
 from anyshard.testing.conformance.harness import on_ranks
-from anyshard.testing.conformance.test_models import Odd, with_adapters
+from anyshard.testing.conformance.test_models import Odd
+from anyshard.testing.conformance.test_precision import with_adapters
 from anyshard.testing.conformance.twin import (
     Block,
     Net,
@@ -163,3 +165,15 @@ def quiet_run(backend):
         with twin.facade.summon_full_parameters():
             pass
         twin.facade.close()
+
+
+def half_wrapped():
+    models = {"body": anyshard.wrap(Net(), "ddp"), "head": nn.Linear(3, 1)}
+    parameters = [p for model in models.values() for p in model.parameters()]
+    with pytest.warns(UserWarning, match="its own copy") as caught:
+        anyshard.prepare_optimizer(torch.optim.SGD(parameters), models)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_plain_module_in_a_joint_optimizer_is_warned_of():
+    run_ranks(half_wrapped, 2)

@@ -82,3 +82,17 @@ def test_one_plain_process(world):
     world.close()
     with pytest.raises(anyshard.StateError, match="closed"):
         world.barrier()
+
+
+def mesh_on_one_rank():
+    for _ in range(2):
+        with anyshard.init() as world:
+            if world.is_main:
+                assert world.mesh("tensor").size() == 1
+            total = torch.ones(1)
+            dist.all_reduce(total, group=dist.new_group([0, 1]))
+    return total.item()
+
+
+def test_a_mesh_that_one_rank_asks_for_leaves_the_others_in_step():
+    assert run_ranks(mesh_on_one_rank, 2, timeout=30) == [2, 2]

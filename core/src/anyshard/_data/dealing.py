@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
+from typing import Any
 
 
 def rounds(
@@ -22,9 +24,24 @@ def rounds(
         start = stop
 
 
-def share(span: tuple[int, int], rank: int, ranks: int) -> slice:
+def count_rounds(end: int, ranks: int, batch_size: int, drop_last: bool) -> int:
+    full = ranks * batch_size
+    plain = max(0, end // full - 1)
+    return plain + len(list(rounds(plain * full, end, ranks, batch_size, drop_last)))
+
+
+def take_round(
+    order: Iterator[Any], waiting: list[Any], ranks: int, batch_size: int, drop_last: bool
+) -> list[Any]:
+    """The next span's items. `order` may be endless; what is read ahead stays in `waiting`."""
+    waiting += itertools.islice(order, ranks * (batch_size + 1) - len(waiting))
+    _, stop = next(rounds(0, len(waiting), ranks, batch_size, drop_last), (0, 0))
+    taken, waiting[:] = waiting[:stop], waiting[stop:]
+    return taken
+
+
+def share(items: list[Any], rank: int, ranks: int) -> list[Any]:
     """One rank's part of a span. Joined in rank order, the parts are one process's batch."""
-    start, stop = span
-    size, extra = divmod(stop - start, ranks)
-    first = start + rank * size + min(rank, extra)
-    return slice(first, first + size + (rank < extra))
+    size, extra = divmod(len(items), ranks)
+    first = rank * size + min(rank, extra)
+    return items[first : first + size + (rank < extra)]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,6 +18,7 @@ from anyshard._data.shares import is_stateful, prepare_dataset
 from anyshard._kernel.errors import ConfigError
 from anyshard._kernel.world import Axis
 
+_ENDLESS = 2**31 - 1
 _WORKER_OPTIONS = (
     "num_workers",
     "pin_memory",
@@ -47,10 +50,10 @@ class Indexed:
         self._sampler: Any = (
             batches.sampler if plain else loader.sampler if batches is None else batches
         )
-        self._per_batch: int = batches.batch_size if plain else 1
         self._drop_last: bool = plain and batches.drop_last
+        self._rule = (split.size, batches.batch_size if plain else 1, self._drop_last)
         self._dealt_whole = not plain
-        self._requests: list[Any] = []
+        self._requests = _Requests()
         self._fetcher = DataLoader(
             _Batches(loader),
             batch_size=None,
@@ -62,41 +65,54 @@ class Indexed:
         )
 
     def __len__(self) -> int:
-        return len(self._rounds(0, len(self._sampler)))
-
-    def _rounds(self, start: int, end: int) -> list[tuple[int, int]]:
-        return list(dealing.rounds(start, end, self._split.size, self._per_batch, self._drop_last))
+        return dealing.count_rounds(len(self._sampler), *self._rule)
 
     def run(self, seed: int, epoch: int, position: Any, rank: int) -> Iterator[tuple[Any, Any]]:
         """Yield each batch with the position after it."""
-        order = self._order(seed, epoch)
-        spans = self._rounds(position or 0, len(order))
-        if (
-            left := len(order) - (spans[-1][1] if spans else position or 0)
-        ) and not self._drop_last:
-            items = "batches" if self._dealt_whole else "samples"
-            warnings.warn(
-                f"The last {left} of this epoch's {len(order)} {items} "
-                f"cannot give each of {self._split.size} ranks a batch, and are left out.",
-                stacklevel=2,
-            )
-        self._requests.clear()
-        for span in spans:
-            mine = order[dealing.share(span, self._split.rank, self._split.size)]
-            self._requests.append(
-                (derived_seed(seed, epoch, span[0], rank), mine[0] if self._dealt_whole else mine)
-            )
-        return zip(self._fetcher, (stop for _, stop in spans), strict=False)
-
-    def _order(self, seed: int, epoch: int) -> list[Any]:
-        """The same on every rank, whatever they have drawn since."""
         samplers: tuple[Any, ...] = (self._sampler, getattr(self._sampler, "sampler", None))
         _set_epoch(epoch, self._loader.dataset, *samplers)
         for sampler in samplers:
             if isinstance(getattr(sampler, "generator", None), torch.Generator):
                 sampler.generator.manual_seed(derived_seed(seed, epoch))
-        with PrivateRandom(derived_seed(seed, epoch)).active():
-            return list(self._sampler)
+        stops: deque[int] = deque()
+        self._requests.epoch = self._deal(seed, epoch, position or 0, rank, stops)
+        return ((batch, stops.popleft()) for batch in self._fetcher)
+
+    def _deal(
+        self, seed: int, epoch: int, start: int, rank: int, stops: deque[int]
+    ) -> Iterator[tuple[int, Any]]:
+        """The order is the same on every rank, whatever they have drawn since."""
+        random, waiting = PrivateRandom(derived_seed(seed, epoch)), list[Any]()
+        with random.active():
+            order: Iterator[Any] = itertools.islice(self._sampler, start, None)
+            # Drawn now if it ends, since training may draw from the sampler's own generator.
+            if operator.length_hint(self._sampler, _ENDLESS) < _ENDLESS:
+                order = iter(list(order))
+        while True:
+            with random.active():
+                taken = dealing.take_round(order, waiting, *self._rule)
+            if not taken:
+                break
+            mine = dealing.share(taken, self._split.rank, self._split.size)
+            stops.append(start + len(taken))
+            yield derived_seed(seed, epoch, start, rank), mine[0] if self._dealt_whole else mine
+            start += len(taken)
+        if waiting and not self._drop_last:
+            items = "batches" if self._dealt_whole else "samples"
+            warnings.warn(
+                f"The last {len(waiting)} of this epoch's {start + len(waiting)} {items} "
+                f"cannot give each of {self._split.size} ranks a batch, and are left out.",
+                stacklevel=2,
+            )
+
+
+class _Requests:
+    """A loader's sampler is fixed, and persistent workers must outlive an epoch."""
+
+    epoch: Iterator[tuple[int, Any]]
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        return self.epoch
 
 
 class _Batches(Dataset[Any]):

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from typing import Any, final
 
 import torch
@@ -53,7 +54,8 @@ class PreparedLoader:
         self._position: Any = None
         self._abandoned = False
         self._batches: int | None = None
-        if not streamed and hasattr(loader.batch_sampler or loader.sampler, "__len__"):
+        # Streams and endless samplers have no length.
+        with suppress(TypeError):
             self._batches = min(world._peers.exchange(len(self._source), "prepare_dataloader"))
 
     def __len__(self) -> int:
@@ -102,15 +104,13 @@ class PreparedLoader:
         if state["length"] != mine["length"]:
             raise StateError(
                 f"The loader was saved over {state['length']} samples and now has "
-                f"{mine['length']}. "
-                "Use the same dataset, or leave the loader out to start its epoch afresh."
+                f"{mine['length']}. Use the same dataset, or leave the loader out to start afresh."
             )
         if state["ranks"] != mine["ranks"]:
             raise StateError(
                 "A stream, or data that was split beforehand, resumes only on as many "
-                "data-parallel "
-                f"ranks ({state['ranks']}, not {mine['ranks']}). Leave the loader out to "
-                "start afresh."
+                f"data-parallel ranks ({state['ranks']}, not {mine['ranks']}). "
+                "Leave the loader out to start afresh."
             )
         self._seed, self.epoch, self._position = state["seed"], state["epoch"], state["position"]
         self._abandoned = False

@@ -88,6 +88,8 @@ def write(path: Path, specs: Mapping[str, Spec], tensors: Iterable[torch.Tensor]
             for chunk in _chunks(header, tensors):
                 blocks.update(chunk)
                 file.write(chunk)
+                # It keeps its whole tensor alive, and the next one may be about to be gathered.
+                del chunk
                 # Start the disk now, so that it works while the rest is being copied.
                 if blocks.size - flushed >= _CHUNK_BYTES and hasattr(os, "posix_fadvise"):
                     os.posix_fadvise(
@@ -108,7 +110,6 @@ def _chunks(header: bytes, tensors: Iterable[torch.Tensor]) -> Iterator[memoryvi
         step = (BLOCK_BYTES if flat.is_cpu else _CHUNK_BYTES) // flat.itemsize
         for start in range(0, len(flat), step):
             yield raw_bytes(flat[start : start + step].cpu().contiguous())
-        # Let go of it before the next one is gathered.
         del tensor, flat
 
 

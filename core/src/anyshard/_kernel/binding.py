@@ -70,12 +70,7 @@ def bind(given: Optimizer, scopes: Mapping[str, Scope]) -> Bound:
     first = sessions[0]
     ours = isinstance(first, WrappedSession)
     groups = _name_groups(optimizer, known) if ours else None
-    binding: Binding | None = first.hooks.bind_optimizer(
-        engine=first.engine,
-        optimizer=optimizer,
-        shards=list(first.resting.values()),
-        peers=first.peers,
-    )
+    binding = _engine_binding(sessions, optimizer)
     if binding is not None and binding.groups is not None:
         keys = {shard.name: key for key, (_, shard) in known.items()}
         groups = [[keys[name] for name in names] for names in binding.groups]
@@ -105,16 +100,32 @@ def bind(given: Optimizer, scopes: Mapping[str, Scope]) -> Bound:
     return Bound(optimizer, optimizer.param_groups, lambda: given.step(), groups, parameters)
 
 
+def _engine_binding(sessions: list[Session], optimizer: Optimizer) -> Binding | None:
+    for session in sessions:
+        binding: Binding | None = session.hooks.bind_optimizer(
+            engine=session.engine,
+            optimizer=optimizer,
+            shards=list(session.resting.values()),
+            peers=session.peers,
+        )
+        if binding is not None and len(sessions) > 1:
+            raise _needs_its_own(session, "its engine runs the optimizer")
+    return binding
+
+
+def _needs_its_own(session: Session, reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"The backend {session.backend.name} lacks joint_optimizer: {reason}. "
+        "Give each module its own optimizer, or wrap them as one module."
+    )
+
+
 def _check_together(sessions: list[Session]) -> None:
     if len(sessions) == 1:
         return
     for session in sessions:
-        reason = session.backend.lacks.get("joint_optimizer")
-        if reason is not None:
-            raise UnsupportedError(
-                f"The backend {session.backend.name} lacks joint_optimizer: {reason}. "
-                "Give each module its own optimizer, or wrap them as one module."
-            )
+        if (reason := session.backend.lacks.get("joint_optimizer")) is not None:
+            raise _needs_its_own(session, reason)
     if len({tuple(session.span.ranks) for session in sessions if session.span.size > 1}) > 1:
         raise UnsupportedError("Modules on different ranks need an optimizer each.")
     if len({isinstance(s, WrappedSession) for s in sessions if s.backend.communicates}) > 1:

@@ -130,6 +130,7 @@ class Gathering:
                     places.append((layout, rank, sizes[rank], length))
                     sizes[rank] += length if in_place else -(-length // _ALIGNMENT) * _ALIGNMENT
         if in_place:
+            self._staging = self._staging.new_empty(0)
             staging = torch.empty(sum(sizes), dtype=torch.uint8, device=self._via)
         else:
             if len(self._staging) < sum(sizes):

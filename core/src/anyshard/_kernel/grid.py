@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
@@ -24,7 +25,10 @@ _COMBINED = (
 
 
 class Grid:
-    """Makes every group at once, because making one later would need all ranks again."""
+    """Makes the shared groups at once, because making one later would need all ranks again.
+
+    With only the shard axis there are none, so some ranks may wrap a model without the others.
+    """
 
     def __init__(self, sizes: Mapping[str, int], device_type: str, timeout: float) -> None:
         self.sizes = {axis: sizes[axis] for axis in AXES}
@@ -33,19 +37,19 @@ class Grid:
         self._groups: dict[Axes, Any] = {self._spanning(AXES): dist.group.WORLD}
         self._meshes: dict[tuple[tuple[str, Axes], ...], DeviceMesh] = {}
         for axes in (*((axis,) for axis in AXES), *_COMBINED):
-            if self._spanning(axes) not in self._groups:
+            if self._spanning(axes) not in ((), *self._groups):
                 self._groups[self._spanning(axes)], _ = dist.new_subgroups_by_enumeration(
                     self._rows(axes).tolist(), timeout=timedelta(seconds=timeout)
                 )
 
     def group(self, axes: Axes) -> dist.ProcessGroup:
         """The ranks that differ from this one only along `axes`."""
-        group: dist.ProcessGroup = self._groups[self._spanning(axes)]
-        return group
+        return self._groups.get(self._spanning(axes)) or _group_of_one()
 
     def place(self, axes: Axes) -> tuple[int, int]:
         """The size of that group and this rank's index in it."""
-        return self.group(axes).size(), self.group(axes).rank()
+        group = self._groups.get(self._spanning(axes))
+        return (1, 0) if group is None else (group.size(), group.rank())
 
     def mesh(self, dimensions: Mapping[str, Axes]) -> DeviceMesh:
         """A mesh whose named dimensions each span some of the axes."""
@@ -70,3 +74,16 @@ class Grid:
         outer = [dim for dim in range(len(AXES)) if dim not in inner]
         width = math.prod(self.sizes[axis] for axis in axes)
         return self._ranks.permute(*outer, *inner).reshape(-1, width)
+
+
+_alone: weakref.WeakKeyDictionary[Any, dist.ProcessGroup] = weakref.WeakKeyDictionary()
+
+
+def _group_of_one() -> dist.ProcessGroup:
+    if dist.group.WORLD not in _alone:
+        # Later groups are named by this count, so it must stay the same on every rank.
+        known = dist.distributed_c10d._world
+        count = known.group_count
+        group: Any = dist.new_group([dist.get_rank()], use_local_synchronization=True)
+        _alone[dist.group.WORLD], known.group_count = group, count
+    return _alone[dist.group.WORLD]

@@ -16,6 +16,7 @@ from anyshard._kernel.binding import Bound, bind
 from anyshard._kernel.config import require
 from anyshard._kernel.errors import ConfigError, UnsupportedError
 from anyshard._kernel.facade import Facade, StateScope
+from anyshard._kernel.links import Link
 from anyshard._kernel.loss_scale import LossScale
 from anyshard._kernel.registry import get_facade
 from anyshard._kernel.watcher import weakly
@@ -158,11 +159,16 @@ def prepare_optimizer(
     if any(link.owned for link in links):
         stray_optimizers.retire(optimizer)
         vars(optimizer)["zero_grad"] = weakly(prepared.zero_grad)
-    world = active_world()
-    if world and world.size > 1 and any(k.owned and not k.backend.communicates for k in links):
-        warnings.warn(
-            f"The backend single never communicates: each of the {world.size} ranks will train "
-            "its own model. Use ddp to train one.",
-            stacklevel=2,
-        )
+    _warn_of_unshared(links)
     return prepared
+
+
+def _warn_of_unshared(links: list[Link]) -> None:
+    world, mixed = active_world(), any(link.backend.communicates for link in links)
+    for link in links if world and world.size > 1 else ():
+        if not link.backend.communicates and (link.owned or mixed):
+            warnings.warn(
+                f"The backend {link.backend.name} never communicates: each rank will train its "
+                "own copy of that module. Wrap it with ddp to train one.",
+                stacklevel=3,
+            )

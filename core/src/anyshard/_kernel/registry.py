@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 from torch import nn
 
@@ -19,6 +20,8 @@ from anyshard._kernel.links import Link
 from anyshard._kernel.names import inside_plain_wrapper
 from anyshard._kernel.peers import Peers
 from anyshard._kernel.session import Ledger, Session, layers
+
+Detect = Callable[[nn.Module], Found | None]
 
 _wrapped: dict[int, Facade] = {}
 # Only keeps a plain module's ledger. Whether it is still plain is asked again on each use.
@@ -39,8 +42,9 @@ def get_facade(module: nn.Module) -> Facade:
         return facade
     _require_no_part_wrapped(module)
     for plugin in reversed(catalog().manager.hook.detect.get_hookimpls()):
-        if (found := plugin.function(module)) is not None:
-            connect = partial(_connect_adopted, plugin.function)
+        detect = cast(Detect, plugin.function)
+        if (found := detect(module)) is not None:
+            connect = partial(_connect_adopted, detect)
             register(found.engine, Link(found.engine, find_backend(found.backend), connect))
             return _wrapped[id(module)]
     _require_plain(module)
@@ -125,9 +129,7 @@ def _connect_plain(root: nn.Module, ledger: Ledger) -> Session:
     return Session(*load_backend(SINGLE.name), root, Peers(), ledger)
 
 
-def _connect_adopted(
-    detect: Callable[[nn.Module], Found | None], root: nn.Module, ledger: Ledger
-) -> Session:
+def _connect_adopted(detect: Detect, root: nn.Module, ledger: Ledger) -> Session:
     if (found := detect(root)) is None:
         raise ModuleFreedError("The engine of this module is gone. Build and wrap a new one.")
     backend, hooks = load_backend(found.backend)

@@ -54,7 +54,8 @@ def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         raise StateError("Step the optimizer that prepare_optimizer returned, not the original.")
     for session in [session for session in _sessions if not session.closed]:
         tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-        resting = {id(parameter): name for name, parameter in session.parameters.items()}
+        resting = {id(shard.holder): name for name, shard in session.resting.items()}
+        resting |= {id(parameter): name for name, parameter in session.parameters.items()}
         names = [resting.get(id(tensor)) or session.name_of(tensor) for tensor in tensors]
         mine = {name: tensor for name, tensor in zip(names, tensors, strict=True) if name}
         if not mine:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Self, final, overload
+from typing import Self, final, overload
 
 import attrs
 import torch
@@ -21,6 +21,7 @@ from anyshard._kernel import roll_call
 from anyshard._kernel.config import is_number, require, require_count
 from anyshard._kernel.errors import CollectiveError, ConfigError, StateError, listing
 from anyshard._kernel.grid import AXES, Grid
+from anyshard._kernel.joining import choose_device, start_group
 from anyshard._kernel.loss_scale import LossScale
 from anyshard._kernel.peers import Peers
 
@@ -115,7 +116,7 @@ class World:
     def sum(self, value: torch.Tensor | float) -> torch.Tensor | float:
         """Sum a tensor or a number over the data-parallel ranks."""
         self._require_open()
-        peers = Peers(self._grid.group(_DATA))
+        peers = Peers(self._grid.group(_DATA) if self.data.enabled else None)
         if isinstance(value, torch.Tensor):
             summed = value.detach().to(_wide(value), copy=True).contiguous()
             return peers.all_reduce(summed)
@@ -182,13 +183,13 @@ def init(
 
     world = active_world()
     if world is None:
-        chosen = _choose_device(device)
+        chosen = choose_device(device)
         owns_group = not dist.is_initialized()
         if owns_group:
-            _start_group(chosen, timedelta(seconds=timeout))
+            start_group(chosen, timedelta(seconds=timeout))
         world = _world = World(Grid(sizes, chosen.type, timeout), chosen, timeout, owns_group)
     elif (laid_out and world._grid.sizes != sizes) or (
-        device and _choose_device(device) != world.device
+        device and choose_device(device) != world.device
     ):
         raise ConfigError(
             f"init() was already called, perhaps by wrap(), and gave {world!r}. "
@@ -236,70 +237,6 @@ def _shard_size(sizes: dict[str, int]) -> int:
             f"Change these sizes, or launch a multiple of {taken} ranks."
         )
     return total // taken
-
-
-def _choose_device(wanted: str | torch.device | None) -> torch.device:
-    try:
-        device = torch.device(wanted or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except (RuntimeError, TypeError) as error:
-        raise ConfigError(f"device must be 'cpu' or 'cuda', not {wanted!r}.") from error
-    require(device.type in ("cpu", "cuda"), "device", "'cpu' or 'cuda'", wanted)
-    if device.type == "cpu":
-        return torch.device("cpu")
-    index = device.index
-    if index is None:
-        index = int(os.environ.get("LOCAL_RANK", 0))
-    if index >= torch.cuda.device_count():
-        raise ConfigError(
-            f"This rank needs GPU {index}, but the host has {torch.cuda.device_count()}. "
-            "Launch one rank per GPU, or pass device='cpu'."
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
-
-
-def _start_group(device: torch.device, timeout: timedelta) -> None:
-    store: Any = dist.HashStore()
-    rank, size = 0, 1
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        if missing := [v for v in ("RANK", "MASTER_ADDR", "MASTER_PORT") if v not in os.environ]:
-            raise ConfigError(
-                f"WORLD_SIZE is set but {listing(missing)} not. Launch with torchrun."
-            )
-        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        store = _fresh_namespace(store, rank, size)
-    # gloo beside NCCL lets ranks agree on host values without waiting for the GPU.
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-
-
-def _fresh_namespace(store: Any, rank: int, size: int) -> Any:
-    """torchrun's store outlives a restart, and its stale addresses would misdirect new ranks.
-
-    Restart counts differ between hosts, so each rank asks rank 0 for the name with a nonce.
-    """
-    if rank == 0:
-        name = f"anyshard-{store.add('anyshard/starts', 1)}"
-        waiting = set(range(1, size))
-
-        def all_answered() -> bool:
-            for other in list(waiting):
-                if store.check([f"{name}/joined/{other}"]):
-                    waiting.remove(other)
-                elif store.check([f"anyshard/ask/{other}"]):
-                    store.set(
-                        f"anyshard/answer/{store.get(f'anyshard/ask/{other}').decode()}", name
-                    )
-            return not waiting
-
-        if not roll_call.poll(all_answered, store.timeout.total_seconds()):
-            raise CollectiveError(f"init needs every rank; absent: {listing(sorted(waiting))}.")
-    else:
-        nonce = os.urandom(8).hex()
-        store.set(f"anyshard/ask/{rank}", nonce)
-        name = store.get(f"anyshard/answer/{nonce}").decode()
-        store.set(f"{name}/joined/{rank}", "")
-    return dist.PrefixStore(name, store)
 
 
 @atexit.register

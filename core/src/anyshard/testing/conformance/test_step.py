@@ -331,15 +331,15 @@ def test_one_optimizer_spans_a_dict_of_modules(backend):
 
 @on_ranks(3, hooks="wrap", applies=communicating)
 def test_a_model_on_some_of_the_ranks_involves_only_those(backend):
-    world, pair = anyshard.init(), torch.distributed.new_group([1, 2])
-    if world.rank:
-        plain, inner = built(Net, seed=1), built(Net, seed=world.rank)
+    rank, pair = torch.distributed.get_rank(), torch.distributed.new_group([1, 2])
+    if rank:
+        plain, inner = built(Net, seed=1), built(Net, seed=rank)
         reference, original = sgd(plain), sgd(inner)
         model = anyshard.wrap(inner, backend, mesh=pair)
         optimizer, facade = anyshard.prepare_optimizer(original, model), anyshard.get_facade(model)
         for step in range(3):
             squared_error(plain, torch.cat([batch(step, 1), batch(step, 2)])).backward()
-            facade.backward(squared_error(model, batch(step, world.rank)))
+            facade.backward(squared_error(model, batch(step, rank)))
             assert_close(
                 facade.clip_grad_norm(0.1),
                 nn.utils.clip_grad_norm_(plain.parameters(), 0.1),
@@ -349,4 +349,4 @@ def test_a_model_on_some_of_the_ranks_involves_only_those(backend):
                 each.step()
                 each.zero_grad()
         assert_close(facade.state_dict(), plain.state_dict(), "The state")
-    world.barrier()
+    anyshard.init().barrier()
