@@ -41,7 +41,8 @@ def create_graph(backend):
 
 
 def second_backward(backend):
-    loss = squared_error(Twin(backend).model, batch(0))
+    twin = Twin(backend)
+    loss = squared_error(twin.model, batch(0))
     loss.backward(retain_graph=True)
     loss.backward()
 

@@ -1,8 +1,10 @@
+import functools
 import json
 
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import anyshard
 from anyshard.testing.conformance.harness import on_ranks
@@ -122,3 +124,23 @@ def test_a_meta_llama_loads_a_hub_folder_with_and_without_lora(backend, tmp_path
         same_logits(model, expected)
     state = anyshard.get_facade(model).state_dict(include="lora_A")
     assert all(value.any() for value in state.values())
+
+
+@pytest.mark.parametrize("backend", SHARDED)
+@on_ranks()
+def test_files_that_transformers_converts_as_it_loads(backend, tmp_path):
+    # The Hub's files have Mixtral's experts apart, and another name for this model's head.
+    for family, changes in (("mixtral", {"num_local_experts": 11}), ("gpt_neox", {})):
+        build = functools.partial(tiny, family, **changes)
+        expected, folder = built(build), tmp_path / family
+        with anyshard.init().main_first():
+            if anyshard.init().is_main:
+                expected.save_pretrained(folder)
+        assert load_file(folder / "model.safetensors").keys() != expected.state_dict().keys()
+        with torch.device("meta"):
+            blank = build()
+        same_logits(anyshard.wrap(blank, backend, weights=folder), expected)
+        adapted = with_lora(built(build, seed=1), target_modules=["q_proj", "query_key_value"])
+        model = anyshard.wrap(adapted, backend)
+        anyshard.load_weights(model, folder)
+        same_logits(model, expected)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from anyshard._files import packaging
+from anyshard._files.conversions import Converted
 from anyshard._files.sources import Source
 from anyshard._kernel.errors import CheckpointError, listing
 from anyshard._kernel.names import ModelMap
@@ -23,6 +24,8 @@ _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "Lay
 
 
 class Match(NamedTuple):
+    source: Source
+    """The file, converted if the model needs that."""
     found: dict[str, list[str]]
     """For each canonical name, its keys in the file: several, if tied ones were each saved."""
     missing: list[str]
@@ -40,7 +43,7 @@ def match(source: Source, model: ModelMap, path: str, shapes: Mapping[str, Index
         pairs |= {key: key for key in keys if key in source.shapes}
         required = set(adapter.values())
     else:
-        pairs = _best_pairs(source, keys, root)
+        source, pairs = _best_reading(source, {k: shapes[n] for k, n in keys.items()}, root)
         if source.is_adapter:
             required = set()
             source.hint = (
@@ -59,13 +62,15 @@ def match(source: Source, model: ModelMap, path: str, shapes: Mapping[str, Index
         found.setdefault(keys[key], []).append(saved)
     used, excused = set(pairs.values()), _excused(model)
     return Match(
+        source,
         found,
         [key for key, name in keys.items() if key in required and name not in found],
         [saved for saved in source.shapes if saved not in used and not excused(saved)],
     )
 
 
-def require_fit(source: Source, match: Match, *, strict: bool) -> None:
+def require_fit(match: Match, *, strict: bool) -> None:
+    source = match.source
     if not match.found:
         raise CheckpointError(
             f"No key in {source.path} matches the model. It has {listing(source.shapes, 4)}; "
@@ -79,7 +84,29 @@ def require_fit(source: Source, match: Match, *, strict: bool) -> None:
         )
 
 
-def _best_pairs(source: Source, keys: Mapping[str, str], root: Any) -> dict[str, str]:
+def _best_reading(
+    source: Source, shapes: Mapping[str, Index], root: Any
+) -> tuple[Source, dict[str, str]]:
+    """The file as it is, unless transformers' own conversions make more of it fit."""
+
+    def fitting(reading: tuple[Source, dict[str, str]]) -> int:
+        return sum(reading[0].shapes[saved] == shapes[key] for key, saved in reading[1].items())
+
+    plain = source, _best_pairs(source, shapes, root)
+    base = root.get_base_model() if packaging.is_peft(root) else root
+    if fitting(plain) == len(source.shapes) or not packaging.is_transformers(base):
+        return plain
+    own = shapes if base is root else {_PEFT_PARTS.sub("", k): s for k, s in shapes.items()}
+    try:
+        converted = Converted(source, base, own)
+    except Exception as error:
+        # Older releases have no conversions, and this file may need none.
+        source.hint += f" transformers could not convert it: {error!r}."
+        return plain
+    return max(plain, (converted, _best_pairs(converted, shapes, root)), key=fitting)
+
+
+def _best_pairs(source: Source, keys: Collection[str], root: Any) -> dict[str, str]:
     """Try each spelling on all keys at once, so that one key cannot be mistaken for another."""
     own = [{key: key for key in keys}]
     if packaging.is_peft(root):

@@ -43,7 +43,7 @@ class MetaLoad:
             missing=[key for key in match.missing if saved[names[key]].is_meta],
             unexpected=[] if self._staged else match.unexpected,
         )
-        matching.require_fit(source, match, strict=True)
+        matching.require_fit(match, strict=True)
         covered = {id(saved[name]) for name in match.found}
         for module in model.modules.values():
             if _is_blank_lora(module, covered):

@@ -32,7 +32,7 @@ def is_peft(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("peft"), "PeftModel", ()))
 
 
-def _is_transformers(module: nn.Module) -> bool:
+def is_transformers(module: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
 
@@ -46,7 +46,7 @@ def without_tied(root: nn.Module, keys: dict[str, str]) -> dict[str, str]:
     groups: dict[str, list[str]] = defaultdict(list)
     for key, name in keys.items():
         groups[name].append(key)
-    if not _is_transformers(root):
+    if not is_transformers(root):
         return {group[0]: name for name, group in groups.items()}
     ties = getattr(root, "all_tied_weights_keys", None)
     if ties is not None:

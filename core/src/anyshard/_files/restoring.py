@@ -136,8 +136,8 @@ class Restore:
             if self._own is None:
                 raise StateError(
                     f"{title!r} is kept per rank, and was saved on "
-                    f"{len(self._reader.manifest.files)} "
-                    f"ranks, not {self._peers.size}. Use as many ranks, or leave it out."
+                    f"{len(self._reader.manifest.files)} ranks, not {self._peers.size}. "
+                    "Use as many ranks, or leave it out."
                 )
             self._user_states.append(
                 partial(state.load_state_dict, self._note(role, title, self._own))

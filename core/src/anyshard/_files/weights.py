@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from anyshard._files import matching, packaging, sources
+from anyshard._files import matching, sources
 from anyshard._files.disk import as_path
 from anyshard._files.matching import Match
 from anyshard._files.sources import Source
@@ -23,10 +23,7 @@ _CALL = "load_weights"
 
 
 def load_weights(model: nn.Module, path: str | os.PathLike[str], strict: bool = True) -> LoadResult:
-    """Collective.
-
-    Load a weights file or folder, or a checkpoint; docs/checkpoints.md lists the forms.
-    """
+    """Collective. Load a weights file, a folder of them, or a checkpoint."""
     return load_into(get_facade(model)._scope(), as_path(path, "path"), strict)
 
 
@@ -36,7 +33,7 @@ def load_into(scope: Scope, path: Path, strict: bool) -> LoadResult:
     session.span.roll_call(_CALL)
     shards = session.state_shards()
     with ExitStack() as stack, torch.no_grad():
-        planned: list[tuple[Source, Match]] = []
+        planned: list[Match] = []
 
         def plan() -> None:
             if blank := [name for name, shard in shards.items() if shard.data.is_meta]:
@@ -44,31 +41,27 @@ def load_into(scope: Scope, path: Path, strict: bool) -> LoadResult:
                     f"{blank[0]!r} is on the meta device. Use wrap(weights=PATH)."
                 )
             source = sources.open_weights(path, stack)
-            with (
-                nullcontext()
-                if not packaging.is_peft(packaging.root_of(scope))
-                else session.hooks.summon(engine=session.engine)
-            ):
+            # PEFT and transformers walk the modules, and must not meet the engine's wrappers.
+            with session.hooks.summon(engine=session.engine):
                 match = matching.match(
                     source, session.model, scope.path, {n: s.shape for n, s in shards.items()}
                 )
             if session.span.size > session.peers.size:
                 match = match._replace(unexpected=[])
-            matching.require_fit(source, match, strict=strict)
-            source.verify(
+            matching.require_fit(match, strict=strict)
+            match.source.verify(
                 [(key, shards[n].region) for n, keys in match.found.items() for key in keys]
             )
             for name, keys in match.found.items():
-                _require_alike(source, keys, shards[name])
-            planned.append((source, match))
+                _require_alike(match.source, keys, shards[name])
+            planned.append(match)
 
         def read() -> None:
-            source, match = planned[0]
             for name, keys in match.found.items():
-                source.read(keys[0], shards[name].region, shards[name].data)
+                match.source.read(keys[0], shards[name].region, shards[name].data)
 
         session.span.agree(_CALL, plan, CheckpointError)
-        match = planned[0][1]
+        match = planned[0]
         with session.writing(_CALL, match.found):
             session.span.agree(_CALL, read, CheckpointError)
     return LoadResult(match.missing, match.unexpected)

@@ -78,9 +78,8 @@ def _guard_sharded(module: nn.Module, args: Any) -> None:
     if session is not None and not (session.calls_open or session.ledger.summoned or in_backward()):
         raise StateError(
             f"{type(module).__name__} was called directly, but its parameters are sharded. "
-            "Call the "
-            "module that wrap() returned; for another method, pass its name in wrap(methods=...) "
-            "or call it inside summon_full_parameters()."
+            "Call the module that wrap() returned; for another method, pass its name in "
+            "wrap(methods=...) or call it inside summon_full_parameters()."
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +13,13 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from anyshard._kernel.declarations import Backend
-from anyshard._kernel.errors import CollectiveError, StateError, UnsupportedError, listing
+from anyshard._kernel.errors import (
+    CollectiveError,
+    ModuleFreedError,
+    StateError,
+    UnsupportedError,
+    listing,
+)
 from anyshard._kernel.loss_scale import LossScale
 from anyshard._kernel.peers import Peers
 from anyshard._kernel.plan import Plan
@@ -99,9 +106,20 @@ class WrappedSession(Session):
 
     def after_forward(self, outputs: list[torch.Tensor]) -> None:
         self._forward_since_backward |= bool(outputs)
+        reference, sharded, synced = weakref.ref(self), self.backend.sharded, self.watcher.syncing
+
+        def reached(gradient: torch.Tensor) -> None:
+            if (session := reference()) is not None and not session.closed:
+                session._output_reached(synced)
+            elif sharded:
+                raise ModuleFreedError(
+                    "Backward reached a sharded module that was closed or dropped. "
+                    "Keep what wrap() returned until backward is done, or detach its output."
+                )
+
         for tensor in outputs:
             if not tensor.is_leaf:
-                tensor.register_hook(weakly(self._output_reached, self.watcher.syncing))
+                tensor.register_hook(reached)
 
     def backward(self, loss: torch.Tensor) -> None:
         if self.loss_scale is None:
@@ -189,7 +207,7 @@ class WrappedSession(Session):
                 "Compute that term inside forward, or wrap with the parameter in `ignore`."
             )
 
-    def _output_reached(self, synced: bool, gradient: torch.Tensor) -> None:
+    def _output_reached(self, synced: bool) -> None:
         self.watcher._start()
         self._synced_forward = synced and self._forward_since_backward
 

@@ -264,6 +264,15 @@ def test_dropped_models_are_freed(backend):
             facade.state_dict()
 
 
+@on_ranks(hooks="close", applies=lambda backend: backend.sharded)
+def test_backward_into_a_closed_model_says_so(backend):
+    twin = Twin(backend)
+    loss = squared_error(twin.model, batch(0))
+    twin.facade.close()
+    with pytest.raises(anyshard.ModuleFreedError, match="closed or dropped"):
+        loss.backward()
+
+
 @on_ranks(hooks="shards, wrap", applies=communicating)
 def test_a_sharded_backend_holds_half_of_the_parameters(backend):
     def build():
