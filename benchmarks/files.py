@@ -22,7 +22,7 @@ import workloads
 from anyshard.testing._memory import peak_growth
 from measuring import compared, interleaved
 
-ROUNDS = 7
+ROUNDS = 12
 
 
 def trained(make, backend, scale=1):

@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 import anyshard
 import workloads
 from anyshard.testing._collectives import counted
-from measuring import compared, interleaved
+from measuring import compared, interleaved, keep_freed_memory
 
 
 def count(call):
@@ -18,6 +18,7 @@ def count(call):
 
 
 def step(backend, is_llama):
+    keep_freed_memory()
     build = workloads.llama if is_llama else workloads.tiny
     loops = {
         "anyshard": workloads.ours(build(), backend, is_llama),
@@ -28,7 +29,7 @@ def step(backend, is_llama):
     if is_llama and backend in ("ddp", "fsdp2"):
         loops["Fabric"] = workloads.with_fabric(build(), backend)
     gc.freeze()
-    seconds = interleaved(loops, 8 if is_llama else 30, warmup=3)
+    seconds = interleaved(loops, 20 if is_llama else 60, warmup=3)
     counts = f"; {count(loops['anyshard'])} / {count(loops['bare engine'])} collectives"
     work = f"Step, {backend}" + ("" if is_llama else ", tiny model")
     figures = [compared(work, seconds, "bare engine", 1.02 if is_llama else 1.10, counts)]
