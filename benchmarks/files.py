@@ -3,7 +3,6 @@
 import gc
 import os
 import shutil
-import statistics
 
 import peft
 import safetensors.torch
@@ -19,7 +18,6 @@ from torch.distributed.checkpoint.state_dict import (
 
 import anyshard
 import workloads
-from anyshard.testing._memory import peak_growth
 from measuring import compared, interleaved
 
 ROUNDS = 12
@@ -201,29 +199,3 @@ def adapter(folder):
     }
     seconds = interleaved(calls, 2 * ROUNDS, before=emptier(folder))
     return [compared("LoRA adapter export", seconds, "gather, then filter", 1 / 10)]
-
-
-def at_scale(folder, scale):
-    """Median seconds and peak growth in bytes, by kind of work."""
-    loop = trained(workloads.ours, "fsdp2", scale)
-    checkpointer, empty = checkpointer_of(loop, folder / "ours"), emptier(folder)
-    works = {
-        "Save": (lambda: checkpointer.save(1), empty),
-        "Load": (checkpointer.load, None),
-        "Export": (lambda: anyshard.export(loop.model, folder / "export"), empty),
-        "Full state on rank 0": (lambda: anyshard.get_facade(loop.model).state_dict("rank0"), None),
-        "Stall of a background save": (lambda: checkpointer.save(1, blocking=False), empty),
-    }
-    results = {}
-    for work, (call, before) in works.items():
-        if before:
-            before()
-        with peak_growth() as grown:
-            call()
-            checkpointer.wait()
-        seconds = interleaved(
-            {work: call}, 3, warmup=0, before=before, after=lambda *_: checkpointer.wait()
-        )
-        results[work] = (statistics.median(seconds[work]), grown.nbytes)
-    empty()
-    return results

@@ -32,9 +32,8 @@ def chart(figures, path):
     matplotlib.use("agg")
     from matplotlib import pyplot
 
-    shown = [
-        figure for figure in reversed(figures) if figure.unit == "x" and len(figure.values) > 1
-    ]
+    # Growth with size is on another scale, and would flatten the rest.
+    shown = [f for f in reversed(figures) if f.unit == "x" and (f.target or 0) < 10]
     if not shown:
         return
     picture, axes = pyplot.subplots(figsize=(9, 1 + 0.24 * len(shown)))

@@ -53,18 +53,8 @@ def overheads(folder):
 
 
 def scaling(folder):
-    small, large = (launch("files", "at_scale", folder, scale) for scale in (1, 10))
-    for work, (seconds, grown) in large.items():
-        time, memory = small[work]
-        yield Figure(
-            f"{work}: time at 10x", "1x", [seconds / time], 12, f"{seconds:.3g} / {time:.3g} s"
-        )
-        # Below a megabyte, growth is the allocator's noise.
-        ratio, detail = (
-            max(grown, 1e6) / max(memory, 1e6),
-            f"{grown / 1e6:.0f} / {memory / 1e6:.0f} MB",
-        )
-        yield Figure(f"{work}: extra memory at 10x", "1x", [ratio], 12, detail)
+    for function in ("beside_the_small_model", "beside_torch"):
+        yield from launch("scaling", function, folder)
 
 
 PARTS = {part.__name__: part for part in (steps, tiny, files, overheads, scaling)}
