@@ -19,6 +19,8 @@ from safetensors.torch import load_file
 STEPS, TOLERANCE = 20, 1e-5
 BACKENDS = ["single", "ddp", "fsdp1", "fsdp2", "zero1", "zero2", "zero3"]
 RELAY = [("ddp", 2), ("fsdp1", 3), ("zero3", 2), ("fsdp2", 2), ("single", 1)]
+LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+TORCHRUN = ["-m", "torch.distributed.run", *LOOPBACK]
 
 
 def plain_run(text):
@@ -36,32 +38,12 @@ def plain_run(text):
 
 
 def launch(backend, ranks, out, text, stop_at=STEPS):
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
-    torchrun += [
-        "--rdzv-backend",
-        "c10d",
-        "--rdzv-endpoint",
-        "127.0.0.1:0",
-        "--local-addr",
-        "127.0.0.1",
-    ]
-    command = [
-        sys.executable,
-        *(torchrun if ranks > 1 else []),
-        Path(__file__).with_name("measured_train.py"),
-    ]
-    command += [
-        "--backend",
-        backend,
-        "--steps",
-        str(STEPS),
-        "--stop-at",
-        str(stop_at),
-        "--out",
-        out,
-    ]
+    torchrun = [*TORCHRUN, f"--nproc-per-node={ranks}"] if ranks > 1 else []
+    script = Path(__file__).with_name("measured_train.py")
+    flags = [f"--backend={backend}", f"--steps={STEPS}", f"--stop-at={stop_at}", f"--out={out}"]
+    flags += [f"--text={text}"] if text else []
     start = time.perf_counter()
-    if subprocess.run([*command, *(["--text", text] if text else [])], check=False).returncode:
+    if subprocess.run([sys.executable, *torchrun, script, *flags], check=False).returncode:
         sys.exit(f"The run on {backend} failed.")
     return time.perf_counter() - start
 
@@ -117,10 +99,8 @@ def main(text):
         )
     print()
     Console(width=110).print(table)
-    print(
-        f"\nThe relay is one run: {' > '.join(backend for backend, _ in RELAY)}. Times "
-        "include start-up."
-    )
+    route = " > ".join(backend for backend, _ in RELAY)
+    print(f"\nThe relay is one run: {route}. Times include start-up.")
     if wrong := [name for name, difference in differences.items() if not difference <= TOLERANCE]:
         sys.exit(f"Further than {TOLERANCE} from plain torch: {', '.join(wrong)}.")
 

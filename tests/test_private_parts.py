@@ -50,8 +50,8 @@ def missing(backend):
                 engine._get_fsdp_state(),
                 "_is_root _lazy_init _register_root_post_backward_final_callback",
             ),
-            (group, "post_backward reduce_grads all_reduce_grads _to_sharded mp_policy"),
-            (group.fsdp_params[0], "sharded_param unsharded_accumulated_grad"),
+            (group, "post_backward reduce_grads all_reduce_grads _to_sharded"),
+            (group.fsdp_params[0], "sharded_param unsharded_accumulated_grad mp_policy"),
         ]
     else:
         parts = [

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import pickle
 
 import pytest
 import safetensors.torch
@@ -22,7 +23,6 @@ FORMS = {
     "safetensors": ("w.safetensors", safetensors.torch.save_file),
     "safetensors without its suffix": ("weights", safetensors.torch.save_file),
     "bin": ("pytorch_model.bin", torch.save),
-    "legacy": ("w.pt", lambda s, p: torch.save(s, p, _use_new_zipfile_serialization=False)),
     "nested": ("w.pt", lambda s, p: torch.save({"epoch": 3, "model": s}, p)),
     "nested twice": ("w.ckpt", lambda s, p: torch.save({"state_dict": {"model": s}}, p)),
     "ddp": ("w.pt", lambda s, p: torch.save(prefixed(s, "module."), p)),
@@ -43,6 +43,19 @@ def test_each_form_loads_as_a_file_and_from_its_folder(tmp_path, form):
     for path in (tmp_path / name, tmp_path) if "." in name else (tmp_path / name,):
         anyshard.load_weights(model := Net(), str(path))
         assert_close(model.state_dict(), state, form, tolerance=0)
+
+
+def test_the_old_format_loads_wherever_torch_reads_it_safely(tmp_path):
+    state, path = Net().state_dict(), tmp_path / "w.pt"
+    torch.save(state, path, _use_new_zipfile_serialization=False)
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:
+        with pytest.raises(anyshard.CheckpointError, match="not in torch's zip format"):
+            anyshard.load_weights(Net(), path)
+    else:
+        anyshard.load_weights(model := Net(), path)
+        assert_close(model.state_dict(), state, "The model", tolerance=0)
 
 
 def test_hub_folders_and_our_checkpoints(tmp_path):

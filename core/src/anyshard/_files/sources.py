@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import pickle
-import zipfile
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -66,7 +65,7 @@ class Source:
             tensors = {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
             self.shapes |= {key: tuple(tensor.get_shape()) for key, tensor in tensors.items()}
         else:
-            tensors = _unpickled(path)
+            tensors = _unpickled(path, start)
             self.shapes |= {key: tuple(tensor.shape) for key, tensor in tensors.items()}
         self._tensors |= tensors
 
@@ -173,13 +172,17 @@ def _indexed_files(index: Path) -> list[Path]:
     return [index.parent / path for path in paths]
 
 
-def _unpickled(path: Path) -> dict[str, torch.Tensor]:
+def _unpickled(path: Path, start: bytes) -> dict[str, torch.Tensor]:
+    zipped = start.startswith(b"PK")
+    if not zipped and not start.startswith(pickle.PROTO):
+        raise CheckpointError(f"{path} is truncated or not a weights file. Fetch it again.")
     try:
-        state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        state = torch.load(path, "cpu", weights_only=True, mmap=zipped)
     except pickle.UnpicklingError as error:
+        cause = "holds more than tensors" if zipped else "is not in torch's zip format"
         raise CheckpointError(
-            f"{path} is not a weights file, or holds objects that loading would have to run code "
-            "for. Where you trust it, save only its state_dict() again."
+            f"{path} {cause}, and this torch would have to run code from it. "
+            "If you trust it, load it yourself and save only its state_dict() again."
         ) from error
     except Exception as error:
         raise CheckpointError(f"{path} is truncated or not a weights file: {error!r}.") from error

@@ -39,7 +39,8 @@ def recognise(module: nn.Module) -> Found | None:
         ranks = dist.group.WORLD
     else:
         ranks = (mesh if mesh.ndim == 1 else mesh._flatten()).get_group()
-    return Found("fsdp2", module, ranks, compute_dtype=groups[0].mp_policy.param_dtype)
+    policy = groups[0].fsdp_params[0].mp_policy
+    return Found("fsdp2", module, ranks, compute_dtype=policy.param_dtype)
 
 
 def start(root: nn.Module, *, fill_always: bool) -> None:
