@@ -102,6 +102,15 @@ CASES = """
     def hidden_state():
         return Forgetful(3, 1), torch.randn(5, 6, 3), lambda model, x: model(x).square().mean()
 
+    def overflows_at_first():
+        model, _, _ = random_layers()
+        return {
+            "model": model,
+            "batches": torch.randn(5, 6, 3),
+            "loss": lambda model, x: 100 * model(x).float().square().mean(),
+            "settings": {"precision": "fp16"},
+        }
+
     def wrong():
         return nn.Linear(1, 1)
 """
@@ -130,3 +139,8 @@ def test_check_reports_the_first_step_and_parameter_that_differ(cases):
     assert "FILE.py:FUNCTION" in run("check", cases, code=1)
     example = Path(__file__).parents[1] / "examples" / "check_model.py"
     assert " ok " in run("check", f"{example}:tiny_lm", "--backend", "zero3", "--ranks", "3")
+
+
+def test_check_waits_for_the_loss_scale(cases):
+    (result,) = check(f"{cases}:overflows_at_first", ["ddp"], tolerance=0.02)
+    assert result.ok, result

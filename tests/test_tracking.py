@@ -38,8 +38,9 @@ def test_tensorboard_reads_what_was_logged(tmp_path):
     with anyshard.Tracker(
         ["jsonl", "tensorboard"], name="run", config={"lr": 0.1}, directory=tmp_path
     ) as tracker:
-        tracker.log({"loss": 0.25}, 7)
+        tracker.log({"loss": 0.25, "test": {"loss": 0.5}}, 7)
     events = EventAccumulator(str(tmp_path / "run")).Reload()
+    assert events.Scalars("test/loss")[0].value == 0.5
     assert [(event.step, event.value) for event in events.Scalars("loss")] == [(7, 0.25)]
     assert b'"lr": 0.1' in events.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
 
@@ -77,3 +78,9 @@ def test_bad_input(tmp_path):
         tracker.log({"loss": torch.ones(2)}, 1)
     with pytest.raises(anyshard.StateError, match="closed"):
         tracker.log({}, 1)
+
+
+def test_long_names_that_differ_at_the_end_keep_apart(tmp_path):
+    for seed in (1, 2):
+        anyshard.Tracker(name=f"{'試' * 120},seed={seed}", directory=tmp_path).close()
+    assert len(list(tmp_path.iterdir())) == 2

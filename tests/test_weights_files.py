@@ -60,6 +60,8 @@ def test_the_old_format_loads_wherever_torch_reads_it_safely(tmp_path):
 
 def test_hub_folders_and_our_checkpoints(tmp_path):
     source = tiny("gpt2")
+    # transformers leaves the index of this earlier save behind.
+    tiny("gpt2").save_pretrained(tmp_path / "one", max_shard_size="5KB")
     source.save_pretrained(tmp_path / "one")
     source.save_pretrained(tmp_path / "indexed", max_shard_size="5KB")
     source.transformer.save_pretrained(tmp_path / "no prefix")

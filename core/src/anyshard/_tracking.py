@@ -8,6 +8,7 @@ import json
 import math
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -42,7 +43,7 @@ class Tracker:
         self._sinks: list[TrackerSink] = []
         self._closing, self._closed = ExitStack(), False
         rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
-        folder = Path(directory).expanduser() / (re.sub(r"[^\w.=+-]|^\.", "_", name)[:100])
+        folder = Path(directory).expanduser() / _folder_name(name)
         with ExitStack() as stack:
             for factory in factories if rank == 0 else ():
                 folder.mkdir(parents=True, exist_ok=True)
@@ -75,6 +76,14 @@ class Tracker:
         self.close()
 
 
+def _folder_name(name: str) -> str:
+    safe = re.sub(r"[^\w.=+-]|^\.", "_", name)
+    if len(safe.encode()) <= 200:
+        return safe
+    # The runs of a sweep often differ only at the end.
+    return f"{safe.encode()[:180].decode(errors='ignore')}-{zlib.crc32(safe.encode()):08x}"
+
+
 class _JsonLines:
     def __init__(self, name: str, config: dict[str, Any], directory: Path) -> None:
         run = {"name": name, "config": _finite(config)}
@@ -104,6 +113,8 @@ class _TensorBoard:
         for key, value in metrics.items():
             if isinstance(value, int | float):
                 self._writer.add_scalar(key, value, step)
+            elif isinstance(value, Mapping):
+                self.log({f"{key}/{inner}": item for inner, item in value.items()}, step)
             else:
                 self._writer.add_text(key, _verbatim(str(value)), step)
 

@@ -10,9 +10,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, Dataset, get_worker_info
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    RandomSampler,
+    SequentialSampler,
+    get_worker_info,
+)
 
-from anyshard._data import dealing
+from anyshard._data import dealing, landmarks
 from anyshard._data.randomness import PrivateRandom, derived_seed, seed_host
 from anyshard._data.shares import is_stateful, prepare_dataset
 from anyshard._kernel.errors import ConfigError
@@ -47,9 +54,11 @@ class Indexed:
         batches: Any = loader.batch_sampler
         plain = type(batches) is BatchSampler
         # A batch sampler of the user's own decides what a batch is, so its batches are dealt whole.
-        self._sampler: Any = (
-            batches.sampler if plain else loader.sampler if batches is None else batches
-        )
+        self._samplers = landmarks.samplers_of(loader)[plain:]
+        self._sampler: Any = self._samplers[0]
+        self.predictable = type(self._sampler) in (SequentialSampler, RandomSampler)
+        """Whether the seed and the epoch are known to decide the order."""
+        self._epochs_drawn = 0
         self._drop_last: bool = plain and batches.drop_last
         self._rule = (split.size, batches.batch_size if plain else 1, self._drop_last)
         self._dealt_whole = not plain
@@ -69,32 +78,48 @@ class Indexed:
 
     def run(self, seed: int, epoch: int, position: Any, rank: int) -> Iterator[tuple[Any, Any]]:
         """Yield each batch with the position after it."""
-        samplers: tuple[Any, ...] = (self._sampler, getattr(self._sampler, "sampler", None))
-        _set_epoch(epoch, self._loader.dataset, *samplers)
-        for sampler in samplers:
-            if isinstance(getattr(sampler, "generator", None), torch.Generator):
-                sampler.generator.manual_seed(derived_seed(seed, epoch))
-        stops: deque[int] = deque()
-        self._requests.epoch = self._deal(seed, epoch, position or 0, rank, stops)
+        # A sampler may carry state from one epoch to the next, so it catches up on those before.
+        told = any(hasattr(sampler, "set_epoch") for sampler in self._samplers)
+        if not (self.predictable or told) and self._ends:
+            for earlier in range(self._epochs_drawn, epoch):
+                self._draw(seed, earlier)
+        stops: deque[Any] = deque()
+        self._requests.epoch = self._deal(seed, epoch, position, rank, stops)
+        _set_epoch(epoch, self._loader.dataset)
         return ((batch, stops.popleft()) for batch in self._fetcher)
 
-    def _deal(
-        self, seed: int, epoch: int, start: int, rank: int, stops: deque[int]
-    ) -> Iterator[tuple[int, Any]]:
+    @property
+    def _ends(self) -> bool:
+        return operator.length_hint(self._sampler, _ENDLESS) < _ENDLESS
+
+    def _draw(self, seed: int, epoch: int) -> tuple[Iterator[Any], PrivateRandom]:
         """The order is the same on every rank, whatever they have drawn since."""
-        random, waiting = PrivateRandom(derived_seed(seed, epoch)), list[Any]()
+        _set_epoch(epoch, *self._samplers)
+        for sampler in self._samplers:
+            if isinstance(getattr(sampler, "generator", None), torch.Generator):
+                sampler.generator.manual_seed(derived_seed(seed, epoch))
+        random, self._epochs_drawn = PrivateRandom(derived_seed(seed, epoch)), epoch + 1
         with random.active():
-            order: Iterator[Any] = itertools.islice(self._sampler, start, None)
             # Drawn now if it ends, since training may draw from the sampler's own generator.
-            if operator.length_hint(self._sampler, _ENDLESS) < _ENDLESS:
-                order = iter(list(order))
+            return iter(list(self._sampler) if self._ends else self._sampler), random
+
+    def _deal(
+        self, seed: int, epoch: int, position: Any, rank: int, stops: deque[Any]
+    ) -> Iterator[tuple[int, Any]]:
+        order, random = self._draw(seed, epoch)
+        start, waiting = position["taken"] if position else 0, list[Any]()
+        with random.active():
+            latest = deque(itertools.islice(order, start), maxlen=landmarks.LENGTH)
+        if position:
+            landmarks.warn_if_moved(position["landmark"], landmarks.landmark([*latest]), "sampler")
         while True:
             with random.active():
                 taken = dealing.take_round(order, waiting, *self._rule)
             if not taken:
                 break
             mine = dealing.share(taken, self._split.rank, self._split.size)
-            stops.append(start + len(taken))
+            latest.extend(taken)
+            stops.append({"taken": start + len(taken), "landmark": landmarks.landmark([*latest])})
             yield derived_seed(seed, epoch, start, rank), mine[0] if self._dealt_whole else mine
             start += len(taken)
         if waiting and not self._drop_last:
@@ -181,15 +206,23 @@ class Streamed:
         replays = self._kind is DataLoader
         if position and not replays:
             loader.load_state_dict(position)
-        skipped = (position or 0) if replays else 0
         with random.active():
-            batches = itertools.islice(loader, skipped, None)
-        for count in itertools.count(skipped + 1):
+            batches = iter(loader)
+        for count in itertools.count(1):
             with random.active():
                 batch = next(batches, _END)
             if batch is _END:
                 return
-            yield batch, count if replays else loader.state_dict()
+            if not replays:
+                yield batch, loader.state_dict()
+                continue
+            if count == 1:
+                first = landmarks.landmark(batch)
+                landmarks.warn_if_moved(
+                    position["landmark"] if position else first, first, "stream"
+                )
+            if not position or count > position["taken"]:
+                yield batch, {"taken": count, "landmark": first}
 
 
 _END = object()

@@ -11,10 +11,10 @@ from typing import Any, final
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
+from anyshard._data import landmarks
 from anyshard._data.epochs import Indexed, Streamed
-from anyshard._data.shares import MapShare, StreamShare
 from anyshard._kernel.config import require, require_count
 from anyshard._kernel.errors import ConfigError, StateError
 from anyshard._kernel.world import Axis, current_world
@@ -34,11 +34,12 @@ class PreparedLoader:
         # Drawn as torch's own shuffling is, so that the user's seed decides it.
         seed = int(torch.randint(2**62, (), generator=loader.generator))
         world._peers.roll_call("prepare_dataloader")
-        seeds, lengths = zip(
-            *world._peers.exchange((seed, self._length), "prepare_dataloader"), strict=True
+        mine = (seed, self._length, tuple(landmarks.subsets_of(loader.dataset)))
+        seeds, lengths, subsets = zip(
+            *world._peers.exchange(mine, "prepare_dataloader"), strict=True
         )
         self._seed: int = seeds[0]
-        split = split and not _is_split_already(loader)
+        split = split and not landmarks.is_split_already(loader)
         if split and len(set(lengths)) > 1:
             split = False
             warnings.warn(
@@ -46,7 +47,13 @@ class PreparedLoader:
                 "and all stop with the shortest. Pass split=False if that is meant.",
                 stacklevel=3,
             )
-        self._split = split
+        if split and len(set(subsets)) > 1:
+            raise ConfigError(
+                "The ranks have different subsets of the data, as random_split gives when their "
+                "seeds differ. Pass it generator=torch.Generator().manual_seed(0); or, if each "
+                "rank is meant to have its own, pass split=False here."
+            )
+        self._batching = [loader.batch_size, loader.num_workers] if streamed else None
         self._source = (Streamed if streamed else Indexed)(
             loader, world.data if split else Axis(1, 0)
         )
@@ -74,11 +81,26 @@ class PreparedLoader:
             self.set_epoch(self.epoch + 1)
         self._abandoned = True
         batches = self._source.run(self._seed, self.epoch, self._position, self._world.data.rank)
-        while self._all_continue(item := next(batches, None)):
+        item = next(batches, None)
+        self._require_one_order(item and item[1])
+        while self._all_continue(item):
             assert item is not None
             batch, self._position = item
             yield _moved(batch, self._world.device)
+            item = next(batches, None)
         self.set_epoch(self.epoch + 1)
+
+    def _require_one_order(self, position: Any) -> None:
+        if self._differs_by_rank or getattr(self._source, "predictable", True):
+            return
+        call, peers = "A pass over a prepared loader", self._world._peers
+        peers.roll_call(call)
+        if any(other != position for other in peers.exchange(position, call)):
+            raise ConfigError(
+                "The sampler gives each rank another order, so splitting it would repeat some "
+                "samples and miss others. Seed it alike on all ranks; or, if it splits the data "
+                "itself, pass split=False to prepare_dataloader."
+            )
 
     def _all_continue(self, item: object) -> bool:
         if not self._differs_by_rank:
@@ -97,6 +119,7 @@ class PreparedLoader:
             "position": position,
             "length": self._length,
             "ranks": ranks,
+            "batching": self._batching,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -112,6 +135,12 @@ class PreparedLoader:
                 f"data-parallel ranks ({state['ranks']}, not {mine['ranks']}). "
                 "Leave the loader out to start afresh."
             )
+        if state["position"] and state["batching"] != mine["batching"]:
+            raise StateError(
+                f"A stream resumes only with the same batch_size and num_workers "
+                f"({state['batching']}, not {mine['batching']}). "
+                "Leave the loader out to start afresh."
+            )
         self._seed, self.epoch, self._position = state["seed"], state["epoch"], state["position"]
         self._abandoned = False
 
@@ -121,13 +150,12 @@ def prepare_dataloader(loader: DataLoader[Any], *, split: bool = True) -> Prepar
     if isinstance(loader, PreparedLoader):
         raise ConfigError("This loader is prepared already. Use it as it is.")
     require(isinstance(loader, DataLoader), "loader", "a torch DataLoader", type(loader))
+    if not type(loader).__iter__.__module__.startswith(("torch.", "torchdata.")):
+        raise ConfigError(
+            f"{type(loader).__name__} has its own __iter__, which a prepared loader would not run. "
+            "Pass a plain DataLoader, and do that work in its collate_fn or around the result."
+        )
     return PreparedLoader(loader, split)
-
-
-def _is_split_already(loader: DataLoader[Any]) -> bool:
-    samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
-    shared = isinstance(loader.dataset, MapShare | StreamShare)
-    return shared or any(isinstance(sampler, DistributedSampler) for sampler in samplers)
 
 
 def _moved(value: Any, device: torch.device) -> Any:

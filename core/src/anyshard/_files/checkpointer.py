@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from anyshard._files import manifest
 from anyshard._files.contents import Contents, Piece
 from anyshard._files.disk import as_path
-from anyshard._files.folders import Series
+from anyshard._files.folders import Series, is_checkpoint
 from anyshard._files.manifest import DamagedError, Key
 from anyshard._files.reader import Reader
 from anyshard._files.restoring import Restore
@@ -68,12 +68,10 @@ class Checkpointer:
         self._every, self._keep, self._on_save, self._enabled = every, keep, on_save, enabled
         self._buffers = Buffers()
         self._pending: Save | None = None
+        self._has_looked_ahead = False
 
     def save(self, step: int, force: bool = False, blocking: bool = True) -> Path | None:
-        """Save if `step` is due, and return its folder.
-
-        In the background, it exists after `wait`.
-        """
+        """Save if `step` is due, and return its folder. A background save's exists after `wait`."""
         require_count("step", step, least=0)
         if not self._enabled or (step % self._every and not force):
             return None
@@ -82,12 +80,12 @@ class Checkpointer:
         self._finish_pending()
 
         def collect() -> list[Piece]:
+            if peers.rank == 0 and not self._has_looked_ahead:
+                self._warn_of_later_steps(step)
             pieces = self._contents.pieces(peers)
             return pieces if blocking else self._buffers.snapshot(pieces)
 
         def afterwards(folder: Path) -> None:
-            if self._keep is not None:
-                self._series.prune(step, self._keep)
             if self._on_save is not None:
                 try:
                     self._on_save(folder)
@@ -96,7 +94,7 @@ class Checkpointer:
                         f"{folder} is saved, but on_save raised {error!r}."
                     ) from error
 
-        save = Save(self._series, step, peers, afterwards)
+        save = Save(self._series, step, peers, self._keep, afterwards)
         pieces = save.begin(collect)
         if blocking:
             save.run(pieces)
@@ -113,10 +111,7 @@ class Checkpointer:
             self._finish_pending()
 
     def load(self, step: int | None = None) -> int | None:
-        """Load `step`, or the newest whole checkpoint.
-
-        Return its step, or None if there is none.
-        """
+        """Load `step`, or the newest whole checkpoint. Return its step; None if there is none."""
         if step is not None:
             require_count("step", step, least=0)
         if not self._enabled:
@@ -124,7 +119,7 @@ class Checkpointer:
         call, peers = f"load({'' if step is None else step})", self._contents.peers()
         peers.roll_call(call)
         self._finish_pending()
-        folders = self._list(call, peers)
+        folders, self._has_looked_ahead = self._list(call, peers), False
         if step is not None:
             if step not in folders:
                 raise CheckpointError(
@@ -139,6 +134,7 @@ class Checkpointer:
                 self._restore(call, peers, candidate, folders[candidate])
             except DamagedError as error:
                 damage.append(str(error))
+                self._series.damaged.add(candidate)
                 warnings.warn(
                     f"Passing over the checkpoint of step {candidate}: {error}", stacklevel=2
                 )
@@ -151,6 +147,17 @@ class Checkpointer:
             )
         return None
 
+    def _warn_of_later_steps(self, step: int) -> None:
+        self._has_looked_ahead = True
+        if later := sorted(
+            s for s in self._series.steps().keys() - self._series.damaged if s > step
+        ):
+            warnings.warn(
+                f"{self._series.directory} has steps after {step} ({listing(later)}), and load() "
+                "takes the highest. If this run replaces the one that saved them, move them away.",
+                stacklevel=2,
+            )
+
     def _finish_pending(self) -> None:
         pending, self._pending = self._pending, None
         if pending is not None:
@@ -159,6 +166,11 @@ class Checkpointer:
 
     def _list(self, call: str, peers: Peers) -> dict[int, Path]:
         def names() -> dict[int, str]:
+            if is_checkpoint(self._series.directory):
+                raise CheckpointError(
+                    f"{self._series.directory} is one step's folder. Give the Checkpointer the "
+                    "directory above it, and call load(step)."
+                )
             return {step: path.name for step, path in self._series.steps().items()}
 
         first, *others = peers.agree(call, names, CheckpointError)

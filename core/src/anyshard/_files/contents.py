@@ -16,8 +16,9 @@ from torch import nn
 from anyshard._data.loader import PreparedLoader
 from anyshard._ema import EMA
 from anyshard._files import objects
+from anyshard._files.adapters import describe_exports
 from anyshard._files.manifest import Key
-from anyshard._files.packaging import describe_exports
+from anyshard._files.packaging import is_peft, root_of
 from anyshard._files.tensor_file import dtype_name
 from anyshard._kernel import optimizer_state
 from anyshard._kernel.config import require
@@ -44,7 +45,7 @@ class Contents:
     states: dict[str, Any]
     rank_states: dict[str, Any]
     trainable_only: bool
-    _exports: dict[str, Any] = attrs.field(factory=dict, init=False)
+    _exports: dict[tuple[str, ...], Any] = attrs.field(factory=dict, init=False)
 
     @classmethod
     def checked(cls, trainable_only: bool, **groups: Mapping[str, Any] | None) -> Contents:
@@ -160,15 +161,16 @@ class Contents:
         first: dict[str, str] = {}
         aliases = {key: first.setdefault(name, key) for key, name in scope.keys().items()}
         frozen = session.resting.keys() - trainable if self.trainable_only else set()
-        if title not in self._exports:
-            self._exports[title] = describe_exports(scope)
+        variant = (title, *root.active_adapters) if is_peft(root := root_of(scope)) else (title,)
+        if variant not in self._exports:
+            self._exports[variant] = describe_exports(scope)
         note = {
             "aliases": {key: kept for key, kept in aliases.items() if key != kept},
             "omitted": [key for name, key in first.items() if name in frozen],
             "extra": {
                 key: extras[name].get_extra_state() for name, key in first.items() if name in extras
             },
-            "export": self._exports[title],
+            "export": self._exports[variant],
         }
         return {key: shards[n] for n, key in first.items() if n in shards and n not in frozen}, note
 

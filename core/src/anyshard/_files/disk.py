@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +16,21 @@ from anyshard._kernel.config import require
 
 def as_path(value: Any, setting: str) -> Path:
     require(isinstance(value, str | os.PathLike) and str(value) != "", setting, "a path", value)
+    require(not re.match(r"\w\w+://", str(value)), setting, "a local or mounted path", value)
     return Path(value).expanduser()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Take turns with other processes, where the file system has locks."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            # Closing is not enough if a loader's worker has been forked meanwhile.
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        yield
 
 
 def write_durably(path: Path, content: bytes) -> None:

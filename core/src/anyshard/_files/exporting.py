@@ -13,7 +13,7 @@ import attrs
 import torch
 from torch import nn
 
-from anyshard._files import hub_layout, packaging
+from anyshard._files import adapters, hub_layout, packaging
 from anyshard._files.disk import as_path
 from anyshard._files.tensor_file import Spec
 from anyshard._kernel.config import as_float_dtype
@@ -37,10 +37,10 @@ def export(
     scope, limit = get_facade(model)._scope(), hub_layout.parse_size(max_shard_size)
     root = packaging.root_of(scope)
     keys = packaging.without_tied(root, _selected(scope, packaging.tensor_keys(scope), include))
-    if packaging.is_peft(root) and include is None:
+    if include is None and (packaging.is_peft(root) or any(".base_layer." in k for k in keys)):
         warnings.warn(
             "This export has PEFT's key names, which load_weights reads but from_pretrained does "
-            "not. Use export_adapter for the adapter.",
+            "not. Use export_adapter for the adapter, or merge a copy inside summon.",
             stacklevel=2,
         )
     files = packaging.config_files(root)
@@ -50,15 +50,12 @@ def export(
 def export_adapter(
     model: nn.Module, directory: str | os.PathLike[str], include: Include = None
 ) -> Path:
-    """Collective.
-
-    Write a PEFT model's adapter as PEFT does, or what `include` picks of any model.
-    """
+    """Collective. Write a PEFT model's adapter, or what `include` picks of any model."""
     scope = get_facade(model)._scope()
     keys = packaging.tensor_keys(scope)
     files: dict[str, str] = {}
     if packaging.is_peft(packaging.root_of(scope)):
-        chosen, files = packaging.adapter_export(scope)
+        chosen, files = adapters.adapter_export(scope)
         picked = _selected(scope, {key: keys[key] for key in chosen.values()}, include)
         keys = {name: keys[key] for name, key in chosen.items() if key in picked}
     elif include is None:

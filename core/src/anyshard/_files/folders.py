@@ -45,6 +45,8 @@ class Series:
 
     def __init__(self, directory: Path, prefix: str) -> None:
         self.directory, self._prefix = directory, prefix
+        self.damaged: set[int] = set()
+        """The steps that a load has passed over. They do not count as kept."""
         self._step = re.compile(rf"{re.escape(prefix)}-(\d+)(\.replaced)?")
         self._leftover = re.compile(rf"\.{re.escape(prefix)}-\d+\.[0-9a-f]{{16}}\.partial")
 
@@ -70,7 +72,6 @@ class Series:
             raise CheckpointError(
                 f"{final} exists and is not a checkpoint. Move it, or change prefix."
             )
-        self.directory.mkdir(parents=True, exist_ok=True)
         for path in self.directory.iterdir():
             if self._leftover.fullmatch(path.name):
                 shutil.rmtree(path, ignore_errors=True)
@@ -86,14 +87,23 @@ class Series:
             self._discard(replaced, step)
             final.rename(replaced)
         staging.rename(final)
+        self.damaged.discard(step)
         sync_folder(self.directory)
+        if replaced.is_symlink():
+            replaced.unlink()
+        for path in replaced.iterdir() if replaced.exists() else ():
+            # What the user put beside the step, such as a tokenizer.
+            if path.name != manifest.NAME and not manifest.RANK_FILE.fullmatch(path.name):
+                path.rename(final / path.name)
         self._discard(replaced, step)
 
     def prune(self, newest: int, keep: int) -> None:
         """Later steps belong to a run that was rewound, and are not ours to judge."""
         earlier = sorted((s, path) for s, path in self.steps().items() if s <= newest)
-        for step, path in earlier[:-keep]:
-            self._discard(path, step)
+        oldest_kept = [step for step, _ in earlier if step not in self.damaged][-keep:][0]
+        for step, path in earlier:
+            if step < oldest_kept:
+                self._discard(path, step)
 
     def _scratch(self, step: int) -> Path:
         return self.directory / f".{self.path(step).name}.{os.urandom(8).hex()}.partial"

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 import re
 import shutil
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from anyshard._files import tensor_file
-from anyshard._files.disk import sync_folder, write_durably
+from anyshard._files.disk import locked, sync_folder, write_durably
 from anyshard._files.packaging import with_dtype
 from anyshard._files.tensor_file import Spec
 from anyshard._kernel.config import is_number, require
@@ -52,10 +52,12 @@ def write(
     try:
         entry = _write_files(staging, stem, specs, tensors, files, max_bytes)
         sync_folder(staging)
-        if fresh and not directory.exists():
-            staging.rename(directory)
-        else:
-            _swap_in(staging, directory, stem, entry)
+        # With a plain model, every rank may be exporting to the same place.
+        with locked(directory.absolute().parent):
+            if fresh and not directory.exists():
+                staging.rename(directory)
+            else:
+                _swap_in(staging, directory, stem, entry)
         sync_folder(home)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
@@ -74,9 +76,7 @@ def _write_files(
     names = [f"{stem}-{n:05d}-of-{len(groups):05d}.safetensors" for n in range(1, len(groups) + 1)]
     names = names if len(groups) > 1 else [f"{stem}.safetensors"]
     for name, keys in zip(names, groups, strict=True):
-        tensor_file.write(
-            folder / name, {k: specs[k] for k in keys}, itertools.islice(tensors, len(keys))
-        )
+        tensor_file.write(folder / name, {k: specs[k] for k in keys}, map(_checked, keys, tensors))
     weight: Counter[torch.dtype] = Counter()
     for spec in specs.values():
         weight[spec.dtype] += spec.nbytes * spec.dtype.is_floating_point
@@ -94,6 +94,12 @@ def _write_files(
     for name, text in texts.items():
         write_durably(folder / name, text.encode())
     return entry
+
+
+def _checked(key: str, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype == torch.float16 and tensor.numel() and any(map(torch.isinf, tensor.aminmax())):
+        warnings.warn(f"{key!r} has infinite values in fp16. Export in bf16 or fp32.", stacklevel=2)
+    return tensor
 
 
 def _swap_in(staging: Path, directory: Path, stem: str, entry: str) -> None:

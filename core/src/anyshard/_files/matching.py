@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from anyshard._files import packaging
+from anyshard._files import adapters, packaging
 from anyshard._files.conversions import Converted
 from anyshard._files.sources import Source
 from anyshard._kernel.errors import CheckpointError, listing
@@ -36,9 +35,10 @@ def match(source: Source, model: ModelMap, path: str, shapes: Mapping[str, Index
     root: Any = model.modules[path]
     keys = {key: name for key, name in model.keys(path).items() if name in shapes}
     required = set(keys)
+    if packaging.is_peft(root) and source.adapter_config is not None:
+        adapters.require_same_scaling(source.adapter_config, source.path, root)
     if packaging.is_peft(root) and source.is_adapter:
-        _require_same_scaling(source, root)
-        adapter = packaging.adapter_keys(root, keys)
+        adapter = adapters.adapter_keys(root, keys)
         pairs = {key: saved for saved, key in adapter.items() if saved in source.shapes}
         pairs |= {key: key for key in keys if key in source.shapes}
         required = set(adapter.values())
@@ -51,7 +51,9 @@ def match(source: Source, model: ModelMap, path: str, shapes: Mapping[str, Index
             )
         elif packaging.is_peft(root) and not any(key in source.shapes for key in keys):
             # A base model's weights leave the adapter as it is.
-            required -= set(packaging.adapter_keys(root, keys).values())
+            adapters.require_independent_of_base(source.path, root)
+            pairs |= _trained_copies(keys, pairs)
+            required -= set(adapters.adapter_keys(root, keys).values())
     found: dict[str, list[str]] = {}
     for key, saved in pairs.items():
         if source.shapes[saved] != shapes[keys[key]]:
@@ -67,6 +69,17 @@ def match(source: Source, model: ModelMap, path: str, shapes: Mapping[str, Index
         [key for key, name in keys.items() if key in required and name not in found],
         [saved for saved in source.shapes if saved not in used and not excused(saved)],
     )
+
+
+def _trained_copies(keys: Mapping[str, str], pairs: Mapping[str, str]) -> dict[str, str]:
+    """A copy in `modules_to_save` starts as its original, which may be saved under a tied name."""
+    saved_as = {keys[key]: saved for key, saved in pairs.items()}
+    originals = {key: re.sub(r"modules_to_save\.[^.]+", "original_module", key) for key in keys}
+    return {
+        key: saved_as[keys[original]]
+        for key, original in originals.items()
+        if original != key and keys.get(original) in saved_as
+    }
 
 
 def require_fit(match: Match, *, strict: bool) -> None:
@@ -146,21 +159,3 @@ def _excused(model: ModelMap) -> Callable[[str], bool]:
         any(re.search(pattern, saved) for pattern in patterns)
         or any(f".{key}".endswith(f".{saved}") or saved.endswith(f".{key}") for key in transient)
     )
-
-
-def _require_same_scaling(source: Source, root: Any) -> None:
-    """These change an adapter's effect without changing any shape."""
-    path = source.path.with_name("adapter_config.json")
-    if not path.exists():
-        return
-    try:
-        saved = dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise CheckpointError(f"{path} is not a JSON object: {error}.") from error
-    _, config = packaging.active_adapter(root)
-    for option in ("lora_alpha", "use_rslora", "alpha_pattern", "use_dora"):
-        if option in saved and (saved[option] or None) != (getattr(config, option, None) or None):
-            raise CheckpointError(
-                f"{path} has {option}={saved[option]!r}, but the model's adapter has "
-                f"{getattr(config, option, None)!r}. Build it with PeftConfig.from_pretrained."
-            )

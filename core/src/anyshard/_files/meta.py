@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -37,8 +38,11 @@ class MetaLoad:
         with ExitStack() as stack:
             source = sources.open_weights(self._path, stack)
             match = matching.match(source, model, "", {n: tuple(t.shape) for n, t in saved.items()})
-        # A new head that was built with real values needs none from the file.
+        # A new head that was built with real values needs none from the file, nor the old head.
         names = model.keys()
+        if match.unexpected and any(not saved[names[key]].is_meta for key in match.missing):
+            warnings.warn(f"The model has no use for {listing(match.unexpected)}.", stacklevel=2)
+            match = match._replace(unexpected=[])
         match = match._replace(
             missing=[key for key in match.missing if saved[names[key]].is_meta],
             unexpected=[] if self._staged else match.unexpected,
@@ -60,8 +64,7 @@ class MetaLoad:
         ]:
             raise CheckpointError(
                 f"{listing(blank)} is on the meta device and not in {self._path}. Give it real "
-                "values before wrap(): a non-persistent buffer is never saved, so build it "
-                "on the CPU."
+                "values before wrap(): build new parameters and non-persistent buffers on the CPU."
             )
 
     def materialize(self) -> None:

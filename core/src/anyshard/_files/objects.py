@@ -7,6 +7,7 @@ import json
 from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 
@@ -20,6 +21,7 @@ _SEQUENCES: dict[str, Any] = {
     "size": torch.Size,
 }
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()} | {defaultdict: "dict"}
 
 
@@ -28,6 +30,8 @@ def encode(value: Any, where: str) -> bytes:
 
     def tree(item: Any, path: str) -> Any:
         tag = _TAGS.get(type(item))
+        if isinstance(item, np.number | np.bool_) and not np.iscomplexobj(item):
+            item = item.item()
         if item is None or type(item) in (bool, int, str):
             return item
         if isinstance(item, float):
@@ -38,17 +42,15 @@ def encode(value: Any, where: str) -> bytes:
             dtype_name(item.dtype, path)
             tensors[str(len(tensors))] = item.detach().to("cpu", copy=True).contiguous()
             return {"tensor": str(len(tensors) - 1)}
+        if type(item) is defaultdict and item.default_factory in _FACTORIES.values():
+            return {"default": [item.default_factory.__name__, tree(dict(item), path)]}  # type: ignore[union-attr]
         if tag in _MAPPINGS:
             return {tag: [[tree(k, path), tree(v, f"{path}[{k!r}]")] for k, v in item.items()]}
         if tag in _SEQUENCES or type(item) in (list, deque):
             items = [tree(inner, f"{path}[{index}]") for index, inner in enumerate(item)]
-            return (
-                {"deque": [items, item.maxlen]}
-                if type(item) is deque
-                else {tag: items}
-                if tag
-                else items
-            )
+            if type(item) is deque:
+                return {"deque": [items, item.maxlen]}
+            return {tag: items} if tag else items
         raise CheckpointError(
             f"{path} is a {type(item).__name__}, which only pickle could save. A state may hold "
             "tensors, bytes, numbers, strings and plain containers: convert it in state_dict()."
@@ -72,6 +74,8 @@ def decode(blob: bytes) -> Any:
             return _MAPPINGS[tag]({value(k): value(v) for k, v in content})
         if tag in _SEQUENCES:
             return _SEQUENCES[tag](value(content))
+        if tag == "default":
+            return defaultdict(_FACTORIES[content[0]], value(content[1]))
         if tag == "deque":
             return deque(value(content[0]), content[1])
         leaves: dict[str, Any] = {

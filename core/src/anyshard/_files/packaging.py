@@ -10,17 +10,13 @@ import dataclasses
 import json
 import re
 import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from anyshard._kernel.errors import UnsupportedError
 from anyshard._kernel.session import Scope
 
 
@@ -94,63 +90,3 @@ def with_dtype(files: dict[str, str], dtype: torch.dtype | None) -> dict[str, st
         "torch."
     )
     return files | {"config.json": json.dumps(config, indent=2, sort_keys=True) + "\n"}
-
-
-def active_adapter(root: Any) -> tuple[str, Any]:
-    names = root.active_adapters
-    if len(names) != 1 or root.peft_config[names[0]].is_prompt_learning:
-        raise UnsupportedError(
-            "Only one active adapter that is not prompt learning can be read from the shards. "
-            "Use save_pretrained inside summon_full_parameters()."
-        )
-    return names[0], root.peft_config[names[0]]
-
-
-def adapter_keys(root: Any, keys: Mapping[str, str]) -> dict[str, str]:
-    """From the keys in PEFT's file to the model's. PEFT decides, on stand-ins for the tensors."""
-    from peft import get_peft_model_state_dict
-
-    stand_ins = {key: torch.empty(1, 1) for key in keys}
-    origins = {id(tensor): key for key, tensor in stand_ins.items()}
-    name, _ = active_adapter(root)
-    chosen = get_peft_model_state_dict(root, dict(stand_ins), name, save_embedding_layers=False)
-    if any(id(tensor) not in origins for tensor in chosen.values()):
-        raise UnsupportedError(
-            "This kind of adapter changes its tensors as it saves them. "
-            "Use save_pretrained inside summon_full_parameters()."
-        )
-    return {key: origins[id(tensor)] for key, tensor in chosen.items()}
-
-
-def adapter_export(scope: Scope) -> tuple[dict[str, str], dict[str, str]]:
-    """The adapter's keys, with anything else that trains, and its config file."""
-    session, root, keys = scope.session, root_of(scope), tensor_keys(scope)
-    session.resting  # noqa: B018  Found before the engine stands aside.
-    with nullcontext() if session.ledger.summoned else session.hooks.summon(engine=session.engine):
-        chosen = adapter_keys(root, keys)
-    name, config = active_adapter(root)
-    others = [adapter for adapter in root.peft_config if adapter != name]
-    covered, trainable = {keys[key] for key in chosen.values()}, set(session.trainable())
-    for key, name in keys.items():
-        if (
-            name in trainable
-            and name not in covered
-            and not any(f".{o}." in f"{key}." for o in others)
-        ):
-            chosen[key] = key
-    config = copy.deepcopy(config)
-    config.inference_mode = True
-    with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        return chosen, {"adapter_config.json": Path(folder, "adapter_config.json").read_text()}
-
-
-def describe_exports(scope: Scope) -> dict[str, Any]:
-    """What a checkpoint keeps so that it can be exported with no model code."""
-    root = root_of(scope)
-    if is_peft(root):
-        with suppress(UnsupportedError):
-            keys, files = adapter_export(scope)
-            return {"stem": "adapter_model", "keys": keys, "files": files}
-    keys = {key: key for key in without_tied(root, tensor_keys(scope))}
-    return {"stem": "model", "keys": keys, "files": config_files(root)}

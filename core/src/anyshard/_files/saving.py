@@ -11,7 +11,7 @@ import shutil
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -20,7 +20,7 @@ import torch
 
 from anyshard._files import manifest, tensor_file
 from anyshard._files.contents import Piece
-from anyshard._files.disk import write_durably
+from anyshard._files.disk import locked, write_durably
 from anyshard._files.folders import Series
 from anyshard._files.manifest import Key
 from anyshard._files.tensor_file import Spec
@@ -53,11 +53,17 @@ class Buffers:
 
 class Save:
     def __init__(
-        self, series: Series, step: int, peers: Peers, afterwards: Callable[[Path], None]
+        self,
+        series: Series,
+        step: int,
+        peers: Peers,
+        keep: int | None,
+        afterwards: Callable[[Path], None],
     ) -> None:
         self.step, self.call = step, f"save({step})"
         self._series, self.peers, self._afterwards = series, peers, afterwards
-        self._staging = series.directory
+        self._staging, self._keep = series.directory, keep
+        self._turn = ExitStack()
         self._patience = roll_call.patience(peers.group)
         self._abandoned = threading.Event()
         self._written: Future[None] = Future()
@@ -69,10 +75,15 @@ class Save:
 
         def prepare() -> str | None:
             pieces.extend(collect())
-            return self._series.begin(self.step) if self.peers.rank == 0 else None
+            if self.peers.rank:
+                return None
+            self._series.directory.mkdir(parents=True, exist_ok=True)
+            if self.peers.size == 1:
+                # With plain models every rank is the first, and they may share the directory.
+                self._turn.enter_context(locked(self._series.directory))
+            return self._series.begin(self.step)
 
-        name = self.peers.agree(self.call, prepare, CheckpointError)[0]
-        self._staging = self._series.directory / str(name)
+        self._staging = self._series.directory / str(self._agree(prepare)[0])
         return pieces
 
     def run(self, pieces: list[Piece]) -> None:
@@ -88,6 +99,7 @@ class Save:
                 self._commit()
                 self.committed.set_result(None)
             except BaseException as error:
+                self._turn.close()
                 for future in (self._written, self.committed):
                     if not future.done():
                         future.set_exception(error)
@@ -100,13 +112,14 @@ class Save:
         self._agree(self._written.result)
         self._agree(self.committed.result)
 
-    def _agree(self, work: Callable[[], None]) -> None:
+    def _agree(self, work: Callable[[], Any]) -> list[Any]:
         try:
-            self.peers.agree(self.call, work, CheckpointError)
+            return self.peers.agree(self.call, work, CheckpointError)
         except BaseException:
             self._abandoned.set()
             if self.peers.rank == 0 and self._staging != self._series.directory:
                 shutil.rmtree(self._staging, ignore_errors=True)
+            self._turn.close()
             raise
 
     def _require_shared(self) -> None:
@@ -160,6 +173,9 @@ class Save:
             path.unlink()
         write_durably(self._staging / manifest.NAME, manifest.compose(self.step, reports))
         self._series.commit(self._staging, self.step)
+        if self._keep is not None:
+            self._series.prune(self.step, self._keep)
+        self._turn.close()
         self._afterwards(self._series.path(self.step))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import pickle
+import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,18 +13,18 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from anyshard._files import folders, manifest
+from anyshard._files import adapters, folders, manifest
 from anyshard._files.notes import read_notes
 from anyshard._files.reader import Reader, box_views
 from anyshard._kernel.errors import CheckpointError, listing
 from anyshard._kernel.regions import Index, Region
 
 _ENTRIES = (
-    "model.safetensors.index.json",
     "model.safetensors",
-    "adapter_model.safetensors",
-    "pytorch_model.bin.index.json",
+    "model.safetensors.index.json",
     "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_model.safetensors",
     "adapter_model.bin",
 )
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
@@ -37,6 +38,10 @@ class Source:
         self.path = path
         self.shapes: dict[str, Index] = {}
         self.is_adapter = path.name.startswith("adapter_model.")
+        config = path.parent / adapters.CONFIG
+        self.adapter_config: str | bytes | None = (
+            config.read_bytes() if self.is_adapter and config.exists() else None
+        )
         self.hint = ""
         """Why keys may be missing."""
         self._tensors: dict[str, Any] = {}
@@ -84,6 +89,7 @@ class _Checkpoint(Source):
         self.shapes = {
             key: self._reader.manifest.tensors[full].spec.shape for key, full in self._keys.items()
         }
+        self.adapter_config = notes[title]["export"]["files"].get(adapters.CONFIG)
         if notes[title]["omitted"]:
             self.hint = " The checkpoint is trainable-only, so it lacks the frozen tensors."
 
@@ -117,15 +123,29 @@ def open_weights(path: Path, stack: ExitStack) -> Source:
             f"{path} does not exist. For a model on the Hugging Face Hub, pass the folder that "
             "huggingface_hub.snapshot_download returns."
         )
-    entry = next((path / name for name in _ENTRIES if (path / name).exists()), None)
+    entries = [path / name for name in _ENTRIES if (path / name).exists()]
+    entry = entries[0] if entries and not folders.is_checkpoint(path) else None
     if entry is None and (checkpoint := find_checkpoint(path)) is not None:
         return _Checkpoint(checkpoint, stack)
+    if entry is not None:
+        _warn_of_rivals(entry, entries)
     refuse_other_formats(path)
     entry = path if path.is_file() else entry or _only_file(path)
     source = Source(entry)
     for file in _indexed_files(entry) if entry.suffix == ".json" else [entry]:
         source.add_file(file, stack)
     return source
+
+
+def _warn_of_rivals(entry: Path, entries: list[Path]) -> None:
+    rivals = [e for e in entries if e.name.startswith("adapter_") and e.stem != entry.stem]
+    rivals += sorted(filter(folders.is_checkpoint, entry.parent.glob("*-[0-9]*")))
+    if rivals:
+        warnings.warn(
+            f"Loading {entry}, and not {listing((r.name for r in rivals), 4)} beside it. "
+            "Pass the path of the one that you mean.",
+            stacklevel=2,
+        )
 
 
 def refuse_other_formats(path: Path) -> None:
@@ -152,7 +172,7 @@ def _only_file(folder: Path) -> Path:
     )
     if len(found) != 1:
         raise CheckpointError(
-            f"{folder} has no {_ENTRIES[1]}, index or checkpoint, and its weights files are "
+            f"{folder} has no {_ENTRIES[0]}, index or checkpoint, and its weights files are "
             f"{listing(path.name for path in found) or 'none'}. Pass the path of one file."
         )
     return found[0]

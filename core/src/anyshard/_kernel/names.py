@@ -113,6 +113,20 @@ class ModelMap:
             if _has_extra_state(module)
         }
 
+    def _rearranged(self, unwrap: Unwrap) -> Iterator[str]:
+        """The paths where a module with tensors has been added, replaced or removed since."""
+        present = {
+            join(path, name): child
+            for path, module in self.modules.items()
+            for name, child in module._modules.items()
+        }
+        for path in (present | self.modules).keys() - {""}:
+            now, then = present.get(path), self.modules.get(path)
+            while now is not then and now is not None and (inner := unwrap(now)) is not None:
+                now = inner
+            if now is not then and (self.keys(path) or (now is not None and now.state_dict())):
+                yield path
+
     def _walk(self, path: str, module: nn.Module, unwrap: Unwrap) -> None:
         self.outer[path] = module
         inner: nn.Module | None = module

@@ -13,7 +13,7 @@ from torch import nn
 
 from anyshard._kernel.declarations import Backend
 from anyshard._kernel.discovery import catalog
-from anyshard._kernel.errors import StateError
+from anyshard._kernel.errors import StateError, listing
 from anyshard._kernel.names import ModelMap, Slot, inside_plain_wrapper
 from anyshard._kernel.peers import Peers
 from anyshard._kernel.shards import Shard
@@ -120,6 +120,12 @@ class Session:
 
     def state_shards(self) -> dict[str, Shard]:
         """Those and the persistent buffers, of which the first rank's count."""
+        if changed := sorted(self.model._rearranged(unwrap)):
+            raise StateError(
+                f"The model has changed at {listing(changed, 4)} since the engine took it. Add, "
+                "replace and merge modules before wrap(), or on a copy.deepcopy made inside "
+                "summon_full_parameters()."
+            )
         place = {"replica": self.peers.rank, "replicas": self.peers.size}
         buffers = self.model.buffers(persistent_only=True).items()
         return self.shards() | {

@@ -51,6 +51,8 @@ class WrappedSession(Session):
         self._original_names = {id(p): name for name, p in originals.items()}
         self.calls_open = 0
         self.closed = False
+        self.reduces = True
+        """False where the backend put no engine around the model."""
         self.handles: list[RemovableHandle] = []
         self._world_scale, self._compute_dtypes = world_scale, compute
         self._trainable = {name: None for name, p in self.parameters.items() if p.requires_grad}
@@ -230,7 +232,7 @@ class WrappedSession(Session):
         self._forward_since_backward = False
         self._has_gradients, self._agreed, self._finished = True, False, None
         # Some engines decide at forward whether to reduce, and miss calls of the inner module.
-        self.ledger.deferred = not (self.watcher.syncing and self._synced_forward)
+        self.ledger.deferred = not (self.reduces and self.watcher.syncing and self._synced_forward)
         self._loose_pending = not self.watcher.syncing
         if self.units and not self.config.dynamic:
             units = frozenset(self._unit_of[name] for name in reached if name in self._unit_of)

@@ -64,6 +64,7 @@ class Wrapped(nn.Module):
         link = Link(self, session.backend, lambda root, _: root._anyshard_session, owned=True)
         vars(self).update(_anyshard_session=session, _anyshard_entry=entry, _anyshard_link=link)
         entry.observe = weakly(session.after_forward)
+        session.reduces = session.engine is not entry or session.backend.sharded
         register(self, link, (session.engine, entry, entry.module))
         guards.install(session)
 

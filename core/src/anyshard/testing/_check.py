@@ -29,6 +29,7 @@ from anyshard.testing._memory import optimizer_bytes, parameter_bytes
 from anyshard.testing._ranks import RankError, run_ranks
 
 Target = str | Callable[[], Any]
+_ATTEMPTS = 20
 _FIELDS = ("model", "batches", "loss", "optimizer", "settings")
 _NOTES = {
     nn.modules.dropout._DropoutNd: "Dropout: the plain process drew each rank's masks from that "
@@ -164,10 +165,16 @@ def _rehearse(
     largest, first = 0.0, (None, None)
     for step in range(1, steps + 1):
         facade = get_facade(model)
-        facade.backward(loss_of(loss, model, step, world.rank))
-        norm = facade.clip_grad_norm(1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        # Under fp16 a step is skipped until the loss scale has come down.
+        for _ in range(_ATTEMPTS):
+            buffers = [buffer.clone() for buffer in model.buffers()]
+            facade.backward(loss_of(loss, model, step, world.rank))
+            norm = facade.clip_grad_norm(1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            if not optimizer.step_skipped:
+                break
+            _put_back(model, buffers)
         if step == steps // 2:
             saver.save(step)
             facade.close()
@@ -199,14 +206,18 @@ def _plain_step(model: nn.Module, optimizer: Any, losses: list[Callable[[], Any]
     """Each rank's batch in turn, from the same buffers. The first rank's buffers are kept."""
     before = [buffer.clone() for buffer in model.buffers()]
     for loss in reversed(losses):
-        for buffer, value in zip(model.buffers(), before, strict=False):
-            if buffer.shape == value.shape and not torch.equal(buffer, value):
-                buffer.data.copy_(value)
+        _put_back(model, before)
         (loss() / len(losses)).backward()
     norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
     return norm
+
+
+def _put_back(model: nn.Module, buffers: list[torch.Tensor]) -> None:
+    for buffer, value in zip(model.buffers(), buffers, strict=False):
+        if buffer.shape == value.shape and not torch.equal(buffer, value):
+            buffer.data.copy_(value)
 
 
 def _differences(

@@ -1,0 +1,95 @@
+"""A checkpoint directory as people treat it: rewound, shared, and with other things in it."""
+
+import os
+from collections import defaultdict
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import anyshard
+from anyshard.testing.conformance.harness import on_ranks
+from test_durability import flip
+
+
+def checkpointer_in(directory, **options):
+    return anyshard.Checkpointer(directory, {"model": nn.Linear(64, 64)}, **options)
+
+
+def test_saving_below_later_steps_warns_that_load_takes_those(tmp_path):
+    checkpointer = checkpointer_in(tmp_path)
+    checkpointer.save(10), checkpointer.save(20), checkpointer.load(10)
+    with pytest.warns(UserWarning, match=r"steps after 11 \(20\)"):
+        checkpointer.save(11)
+
+
+def test_a_damaged_step_does_not_count_as_kept(tmp_path):
+    checkpointer = checkpointer_in(tmp_path, keep=2)
+    checkpointer.save(1)
+    flip(checkpointer.save(2) / "rank-00000.safetensors")
+    with pytest.warns(UserWarning, match="Passing over"):
+        checkpointer.load()
+    checkpointer.save(3)
+    assert checkpointer.load(1) == 1
+    checkpointer.save(4)
+    assert sorted(os.listdir(tmp_path)) == ["step-00000003", "step-00000004"]
+
+
+def test_saving_a_step_again_keeps_other_files_and_follows_no_link(tmp_path):
+    checkpointer = checkpointer_in(tmp_path / "run")
+    (checkpointer.save(1) / "tokenizer.json").write_text("{}")
+    assert (checkpointer.save(1) / "tokenizer.json").read_text() == "{}"
+    elsewhere = checkpointer_in(tmp_path / "other").save(2)
+    before = (elsewhere / "manifest.json").read_bytes()
+    (tmp_path / "run" / elsewhere.name).symlink_to(elsewhere)
+    checkpointer.save(2), checkpointer.save(2)
+    assert (elsewhere / "manifest.json").read_bytes() == before
+
+
+def test_a_path_that_cannot_be_meant_is_refused(tmp_path):
+    with pytest.raises(anyshard.CheckpointError, match="one step's folder"):
+        checkpointer_in(checkpointer_in(tmp_path).save(1)).load()
+    with pytest.raises(anyshard.ConfigError, match="local or mounted"):
+        checkpointer_in("s3://bucket/run")
+
+
+def test_weights_beside_checkpoints_are_named(tmp_path):
+    checkpointer_in(tmp_path).save(1)
+    anyshard.export(nn.Linear(64, 64), tmp_path)
+    with pytest.warns(UserWarning, match="model.safetensors, and not 'step-00000001'"):
+        anyshard.load_weights(nn.Linear(64, 64), tmp_path)
+
+
+@on_ranks()
+def test_every_rank_may_save_and_export_a_plain_model_to_one_place(tmp_path):
+    checkpointer = checkpointer_in(tmp_path / "run", keep=2)
+    for step in range(30):
+        anyshard.init().barrier()
+        checkpointer.save(step, blocking=step % 2 == 0)
+        anyshard.export(nn.Linear(2, 2), tmp_path / f"export-{step // 2}")
+        checkpointer.wait()
+    anyshard.init().barrier()
+    assert checkpointer.load() == 29
+
+
+class Progress:
+    def state_dict(self):
+        return {"seen": defaultdict(int, a=1), "best": np.float32(0.5), "done": np.False_}
+
+    def load_state_dict(self, state):
+        self.loaded = state
+
+
+def test_default_dicts_and_numpy_numbers_come_back_usable(tmp_path):
+    checkpointer = anyshard.Checkpointer(tmp_path, states={"progress": (progress := Progress())})
+    checkpointer.save(1), checkpointer.load()
+    assert progress.loaded == {"seen": {"a": 1}, "best": 0.5, "done": False}
+    assert progress.loaded["seen"]["b"] == 0
+
+
+def test_an_export_that_overflows_fp16_says_so(tmp_path):
+    model = nn.BatchNorm1d(2)
+    model.running_var.fill_(1e6)
+    with pytest.warns(UserWarning, match="'running_var' has infinite values"):
+        anyshard.export(model, tmp_path, dtype=torch.float16)
