@@ -47,6 +47,30 @@ def second_backward(backend):
     loss.backward()
 
 
+def gradient_hook(backend):
+    twin = Twin(backend)
+    for model in (twin.model, twin.plain):
+        dict(model.named_parameters())["head.weight"].register_hook(torch.zeros_like)
+    twin.train(1)
+
+
+def named_inputs(backend):
+    twin = Twin(backend)
+    squared_error(twin.model, batch(0)).backward(inputs=list(twin.model.parameters()))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        twin.optimizer.step()
+    assert bool(caught) != bool(twin.facade.clip_grad_norm(None))
+    return "warns" if caught else None
+
+
+def edit_through_data(backend):
+    twin = Twin(backend, precision="bf16")
+    for parameter in twin.model.parameters():
+        parameter.data.zero_()
+    return "lost" if twin.facade.state_dict()["head.weight"].any() else None
+
+
 def fp64(backend):
     Twin(
         backend,
@@ -92,6 +116,9 @@ ROWS = [
     around_the_wrapper,
     create_graph,
     second_backward,
+    gradient_hook,
+    named_inputs,
+    edit_through_data,
     fp64,
     weight_dtype,
     mixed_no_sync,

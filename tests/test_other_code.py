@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
@@ -263,6 +264,19 @@ def configs_in_the_way():
 
 def test_a_deepspeed_config_that_breaks_a_promise_is_named():
     run_ranks(configs_in_the_way, 2)
+
+
+def sharded_on_other_wrappers():
+    model, mesh = Net(), init_device_mesh("cpu", (2,))
+    model.blocks[0] = checkpoint_wrapper(model.blocks[0])
+    model.blocks[1] = torch.compile(model.blocks[1], backend="eager")
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    assert anyshard.get_facade(model).state_dict().keys() == Net().state_dict().keys()
+
+
+def test_names_stay_canonical_when_fully_shard_takes_another_wrapper():
+    run_ranks(sharded_on_other_wrappers, 2)
 
 
 def wrapped_later():

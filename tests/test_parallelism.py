@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel
 
 import anyshard
 from anyshard.testing import run_ranks
@@ -81,6 +81,21 @@ def resume_on_zero3(directory, model):
 def test_an_axis_equals_one_process_and_resumes_on_zero3(axis, backend, tmp_path):
     run_ranks(train_and_save, 4, axis, backend, tmp_path)
     run_ranks(resume_on_zero3, 2, tmp_path, LLAMA)
+
+
+def norms_on_split_heads():
+    anyshard.init(tensor=2)
+    qwen = {"build": lambda: tiny("qwen3"), "loss": language_loss}
+    with pytest.raises(anyshard.UnsupportedError, match=r"different gradients for .*_norm.weight"):
+        Run("fsdp2", "unused", settings={"tensor_plan": TENSOR_PLAN}, **qwen).train([0])
+    style = SequenceParallel(sequence_dim=2, use_local_output=True)
+    plan = TENSOR_PLAN | {"model.layers.*.self_attn.[qk]_norm": style}
+    twin = Twin("fsdp2", tensor_plan=plan, **qwen)
+    twin.train(3)
+
+
+def test_copies_that_would_drift_apart_on_tensor_ranks_are_refused():
+    run_ranks(norms_on_split_heads, 4)
 
 
 def deferred_hybrid(backend):

@@ -50,7 +50,7 @@ def missing(backend):
                 engine._get_fsdp_state(),
                 "_is_root _lazy_init _register_root_post_backward_final_callback",
             ),
-            (group, "post_backward reduce_grads all_reduce_grads _to_sharded"),
+            (group, "post_backward reduce_grads all_reduce_grads _to_sharded wait_for_unshard"),
             (group.fsdp_params[0], "sharded_param unsharded_accumulated_grad mp_policy"),
         ]
     else:

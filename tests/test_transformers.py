@@ -144,3 +144,13 @@ def test_files_that_transformers_converts_as_it_loads(backend, tmp_path):
         model = anyshard.wrap(adapted, backend)
         anyshard.load_weights(model, folder)
         same_logits(model, expected)
+
+
+@on_ranks()
+def test_activation_checkpointing_keeps_a_filled_cache():
+    def loss(model, x, rank):
+        with torch.no_grad():
+            cache = model(input_ids=prompt(), use_cache=True).past_key_values
+        return model(input_ids=prompt(), labels=prompt(), past_key_values=cache).loss
+
+    Twin("fsdp2", tiny, loss=loss, checkpoint_activations=True).train()

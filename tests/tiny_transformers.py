@@ -27,6 +27,7 @@ FAMILIES = {
     },
     "mixtral": _DECODER
     | {"intermediate_size": 24, "num_local_experts": 4, "num_experts_per_tok": 1},
+    "qwen3": _DECODER | {"head_dim": 4},
     "gpt_neox": _DECODER | {"num_attention_heads": 2},
     "bert": _DECODER | {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0},
     "t5": {

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from torch import nn
 
-from anyshard._kernel import planning, precision, recompute, stray_optimizers
+from anyshard._kernel import planning, precision, recompute, strays
 from anyshard._kernel.config import parse_settings, require
 from anyshard._kernel.discovery import load_backend
 from anyshard._kernel.plan import Plan
@@ -68,7 +68,7 @@ def wrap(module: nn.Module, backend: str, **settings: Any) -> nn.Module:
         compute=compute,
     )
     wrapped = Wrapped(session, entry)
-    stray_optimizers.watch(session)
+    strays.watch(session)
     if weights is not None:
         weights.load(Scope(session, ""))
     return wrapped

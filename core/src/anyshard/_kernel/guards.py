@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyshard._kernel import precision
+from anyshard._kernel import outputs, precision
 from anyshard._kernel.brackets import bracket, eager, open_stack
 from anyshard._kernel.errors import ModuleFreedError, StateError
 from anyshard._kernel.registry import registered_link
@@ -23,8 +23,8 @@ def install(session: WrappedSession) -> None:
         units = [unit.module for unit in session.units[:-1]]
         for module in dict.fromkeys([model.root, *owners, *units]):
             module.register_forward_pre_hook(_guard_sharded, prepend=True)
-        for unit in units:
-            unit.register_forward_hook(_without_views, prepend=True)
+        for index, unit in enumerate(units):
+            unit.register_forward_hook(_UnitLeft(index), prepend=True)
         for index, each in enumerate(session.units):
             each.module.register_forward_pre_hook(_UnitEntered(index))
     elif session.peers.size > 1:
@@ -32,27 +32,6 @@ def install(session: WrappedSession) -> None:
     if session.config.precision.mixed:
         session.handles += bracket(model.root, _autocast_inner_call)
     session.handles += precision.protect_layers(model, session.config.precision)
-
-
-class _Alias(torch.autograd.Function):
-    """The same memory and version counter, but no view as far as autograd knows."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
-        return gradient
-
-
-@eager
-def _without_views(module: nn.Module, args: Any, output: Any) -> Any:
-    """Engines gather for backward from a hook on the output; `x += y` drops it from a view."""
-    if type(output) in (tuple, list):
-        return type(output)(_without_views(module, args, item) for item in output)
-    is_view = type(output) is torch.Tensor and output.requires_grad and output._base is not None
-    return _Alias.apply(output) if is_view else output  # type: ignore[no-untyped-call]
 
 
 class _UnitEntered:
@@ -64,6 +43,18 @@ class _UnitEntered:
         session = _session_of(module)
         if session is not None and session.ledger.summoned is None:
             session.unit_entered(self.index)
+
+
+class _UnitLeft:
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    @eager
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+        session = _session_of(module)
+        if session is None or session.ledger.summoned is not None:
+            return None
+        return outputs.without_views(session.unit_left(self.index, output))
 
 
 def _session_of(module: nn.Module) -> WrappedSession | None:

@@ -37,7 +37,8 @@ class Slot(NamedTuple):
 
 def inside_plain_wrapper(module: nn.Module) -> nn.Module | None:
     """The child of a compile, activation-checkpoint or Fabric wrapper."""
-    child = _WRAPPED_CHILD.get(type(module).__name__)
+    # fully_shard gives a module a subclass with this prefix.
+    child = _WRAPPED_CHILD.get(type(module).__name__.removeprefix("FSDP"))
     return None if child is None else module._modules.get(child)
 
 

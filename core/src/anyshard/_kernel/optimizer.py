@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from anyshard._kernel import clipping, optimizer_state, stray_optimizers
+from anyshard._kernel import clipping, optimizer_state, strays
 from anyshard._kernel.binding import Bound, bind
 from anyshard._kernel.config import require
 from anyshard._kernel.errors import ConfigError, UnsupportedError
@@ -38,7 +38,30 @@ class PreparedOptimizer(Optimizer):
     def __getattr__(self, name: str) -> Any:
         if name in ("_original", "_bound"):
             raise AttributeError(name)
-        return getattr(self._bound.local if name == "state" else self._original, name)
+        own = name != "state" and hasattr(self._original, name)
+        found = getattr(self._original if own else self._bound.local, name)
+        # Schedule-free optimizers move the weights in these.
+        return self._writing()(found) if name in ("train", "eval") else found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "state":
+            self._bound.local.state = value
+        elif name == "param_groups":
+            self.param_groups[:] = value
+        else:
+            super().__setattr__(name, value)
+
+    @contextmanager
+    def _writing(self, used: Mapping[Any, Any] | None = None) -> Iterator[None]:
+        """Enclose the optimizer's changes to its tensors, and bring them to the engine."""
+        with ExitStack() as stack:
+            for session, names in self._members if not self._bound.engine_runs_it else ():
+                stack.enter_context(session.writing("step", (used or {}).get(session) or names))
+            yield
+            for stepped in self._bound.parameters.values():
+                # `p.data = ...` leaves the shard behind.
+                if stepped.fed and stepped.holder.data_ptr() != stepped.shard.data.data_ptr():
+                    stepped.holder.data = stepped.shard.data.copy_(stepped.holder)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -62,10 +85,7 @@ class PreparedOptimizer(Optimizer):
 
     def _apply(self, ready: Mapping[Any, Any]) -> None:
         bound = self._bound
-        with ExitStack() as stack:
-            stack.enter_context(stray_optimizers.prepared_step())
-            for session, names in self._members if not bound.engine_runs_it else ():
-                stack.enter_context(session.writing("step", ready[session][1] or names))
+        with strays.prepared_step(), self._writing({s: used for s, (_, used) in ready.items()}):
             fed = []
             for stepped in bound.parameters.values():
                 gradients, used = ready[stepped.session]
@@ -152,12 +172,12 @@ def prepare_optimizer(
     facades = {prefix: get_facade(module) for prefix, module in modules.items()}
     if len({id(facade) for facade in facades.values()}) < len(facades):
         raise ConfigError("The dict has the same module twice. Give each one once.")
-    with stray_optimizers.prepared_step():
+    with strays.prepared_step():
         bound = bind(optimizer, {prefix: facade._scope() for prefix, facade in facades.items()})
     prepared = PreparedOptimizer(optimizer, bound, list(facades.values()))
     links = [facade._link for facade in facades.values()]
     if any(link.owned for link in links):
-        stray_optimizers.retire(optimizer)
+        strays.retire(optimizer)
         vars(optimizer)["zero_grad"] = weakly(prepared.zero_grad)
     _warn_of_unshared(links)
     return prepared

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +14,11 @@ from torch.utils.checkpoint import checkpoint
 from anyshard._kernel import units
 from anyshard._kernel.config import WrapConfig
 from anyshard._kernel.names import ModelMap
+from anyshard._kernel.patching import replaced
+from anyshard._kernel.watcher import in_backward
+
+# Larger buffers are masks and tables, too costly to copy in every forward.
+_STATISTICS_SIZE = 1 << 16
 
 Context = Callable[[], AbstractContextManager[Any]]
 
@@ -42,17 +47,39 @@ def _checkpointed(
     module: nn.Module, own: Any, context: Context, /, *args: Any, **kwargs: Any
 ) -> Any:
     forward = own or functools.partial(type(module).forward, module)
-    if not (module.training and torch.is_grad_enabled()):
-        return forward(*args, **kwargs)
     # Transformers' layers append to their key-value cache, which must not happen twice.
-    args = tuple(map(_without_cache, args))
-    kwargs = {name: _without_cache(value) for name, value in kwargs.items()}
+    # An empty one is left out; a filled one is needed, so then nothing is recomputed.
+    caches = filter(_is_cache, (*args, *kwargs.values()))
+    if not (module.training and torch.is_grad_enabled()) or any(c.get_seq_length() for c in caches):
+        return forward(*args, **kwargs)
+    args = tuple(None if _is_cache(value) else value for value in args)
+    kwargs = {name: None if _is_cache(value) else value for name, value in kwargs.items()}
+    if not torch.compiler.is_compiling():
+        forward = _from_the_same_buffers(module, forward)
     extra: Any = (
         {} if context is nullcontext else {"context_fn": lambda: (nullcontext(), context())}
     )
     return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, **extra)
 
 
-def _without_cache(value: Any) -> Any:
+def _from_the_same_buffers(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Running statistics must move once, and the second run must see what the first saw."""
+    before = [
+        (inner._buffers, name, buffer.clone())
+        for inner in module.modules()
+        for name, buffer in inner._buffers.items()
+        if buffer is not None and buffer.numel() <= _STATISTICS_SIZE
+    ]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for table, name, value in before if in_backward() else ():
+                stack.enter_context(replaced(table, name, value.clone()))
+            return forward(*args, **kwargs)
+
+    return run
+
+
+def _is_cache(value: Any) -> bool:
     kinds = ((kind.__module__, kind.__name__) for kind in type(value).__mro__)
-    return None if ("transformers.cache_utils", "Cache") in kinds else value
+    return ("transformers.cache_utils", "Cache") in kinds

@@ -141,6 +141,10 @@ class Session:
         with torch.no_grad():
             yield
             self.hooks.publish(engine=self.engine, names=names)
+        self.weights_written()
+
+    def weights_written(self) -> None:
+        """Called after a write or a summon, which are the right ways to change the weights."""
 
     def require_not_summoned(self, call: str) -> None:
         if self.ledger.summoned is not None:

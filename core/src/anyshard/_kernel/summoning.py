@@ -69,6 +69,7 @@ class Summoned:
             self._write_back(edited, views)
             if any(views[name].whole is None for name in edited):
                 session.hooks.publish(engine=session.engine, names=edited)
+            session.weights_written()
 
     def gather_as_they_run(self, stack: ExitStack) -> None:
         """Hook the modules whose parameters are still sharded."""

@@ -74,10 +74,6 @@ class BackwardWatcher:
         handle: RemovableHandle = register(hook)
         return handle
 
-    def _forget_failed_pass(self) -> None:
-        if not in_backward():
-            self._running = False
-
     def _start(self) -> None:
         if self._running:
             return

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from anyshard._kernel import misuse, outputs
 from anyshard._kernel.declarations import Backend
 from anyshard._kernel.errors import (
     CollectiveError,
@@ -24,7 +26,11 @@ from anyshard._kernel.loss_scale import LossScale
 from anyshard._kernel.peers import Peers
 from anyshard._kernel.plan import Plan
 from anyshard._kernel.session import Ledger, Session
-from anyshard._kernel.watcher import in_backward, weakly
+from anyshard._kernel.shards import Shard
+from anyshard._kernel.watcher import differentiable_tensors, in_backward, weakly
+
+# Two, because a new LoRA matrix gets its first gradient in the second.
+_CHECKED_STEPS = 2
 
 
 class WrappedSession(Session):
@@ -59,16 +65,20 @@ class WrappedSession(Session):
         self._frozen = [name for name, p in self.parameters.items() if not p.requires_grad]
         self._unit_of = {name: i for i, unit in enumerate(self.units) for name in unit.names}
         self._watched: dict[str, torch.Tensor] = {}
+        self._bypassed: dict[str, None] = {}
+        """The parameters whose gradient goes to a gathered tensor, not to the one at rest."""
         self._used: set[str] = set()
         self._trail = 0
         """A hash of the units that ran. Ranks that differ in it have mixed up their shards."""
         self._agreed = True
         self._carried = 1.0
         """The loss scale that the accumulated gradients carry."""
-        self._has_gradients = False
+        self._has_gradients = self._stepped = False
+        self._steps = 0
+        self._edits = misuse.LostEdits(self)
         self._finished: dict[str, torch.Tensor] | None = None
         self._loose_pending = False
-        self._synced_forward = self._forward_since_backward = False
+        self._synced_forward = self.awaits_backward = False
         self.watcher.on_start.insert(0, weakly(self._backward_started))
         self.watcher.on_end.append(weakly(self._backward_ended))
         for name in self._trainable:
@@ -95,7 +105,16 @@ class WrappedSession(Session):
                 f"{listing(thawed)} did not require a gradient at wrap(), and the engine cannot "
                 "add it now. Wrap with it trainable, and freeze it afterwards until it is needed."
             )
-        self.watcher._forget_failed_pass()
+        self._require_no_failed_pass()
+        self._edits.refuse()
+
+    def state_shards(self) -> dict[str, Shard]:
+        if self.ledger.summoned is None:
+            self._edits.refuse()
+        return super().state_shards()
+
+    def weights_written(self) -> None:
+        self._edits.accept()
 
     def unit_entered(self, index: int) -> None:
         """Watch the gathered parameters, which may be new tensors each time."""
@@ -106,8 +125,18 @@ class WrappedSession(Session):
             if tensor.requires_grad and self._watched.get(name) is not tensor:
                 self._watch(name, tensor)
 
-    def after_forward(self, outputs: list[torch.Tensor]) -> None:
-        self._forward_since_backward |= bool(outputs)
+    def unit_left(self, index: int, output: Any) -> Any:
+        weights = (self.model.parameter(name) for name in self.units[index].names)
+        return outputs.apart_from(weights, output)
+
+    def after_forward(self, output: Any) -> tuple[Any, list[torch.Tensor]]:
+        """The output, and the tensors in it where backward will arrive."""
+        if self.backend.sharded and self.ledger.summoned is None:
+            output = self.unit_left(-1, output)
+        tensors = differentiable_tensors(output) if torch.is_grad_enabled() else []
+        # An in-place change of a view drops its hooks, but not those of its base.
+        tensors = [t if t._base is None or t._base.is_leaf else t._base for t in tensors]
+        self.awaits_backward |= bool(tensors)
         reference, sharded, synced = weakref.ref(self), self.backend.sharded, self.watcher.syncing
 
         def reached(gradient: torch.Tensor) -> None:
@@ -119,15 +148,23 @@ class WrappedSession(Session):
                     "Keep what wrap() returned until backward is done, or detach its output."
                 )
 
-        for tensor in outputs:
+        for tensor in tensors:
             if not tensor.is_leaf:
                 tensor.register_hook(reached)
+        return output, tensors
 
     def backward(self, loss: torch.Tensor) -> None:
-        if self.loss_scale is None:
-            return super().backward(loss)
-        with self.loss_scale.scaled(loss) as scaled:
-            return super().backward(scaled)
+        self._require_no_failed_pass()
+        try:
+            with self.loss_scale.scaled(loss) if self.loss_scale else nullcontext(loss) as scaled:
+                super().backward(scaled)
+        except RuntimeError as error:
+            if self.backend.sharded and "storage of size 0" in str(error):
+                error.add_note(
+                    "A freed weight was needed. Each unit must return every tensor of its own that "
+                    "the loss uses, such as an auxiliary loss; or else put it in `ignore`."
+                )
+            raise
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -140,10 +177,17 @@ class WrappedSession(Session):
 
     def gradients(self) -> Mapping[str, torch.Tensor]:
         self.require_not_summoned("Reading gradients")
+        self._require_no_failed_pass()
         return self._rescaled(1.0)
 
     def used(self) -> Collection[str]:
         """Engines fill in zeros for unused parameters, which torch would not step at all."""
+        if self._bypassed and self.awaits_backward and not self._has_gradients:
+            warnings.warn(
+                f"This step has no gradients. On {self.backend.name}, backward(inputs=...) and "
+                "autograd.grad do not reach the parameters: run a whole backward.",
+                stacklevel=3,
+            )
         if not self._agreed and self.peers.size > 1:
             trail, self._trail = self._trail >> 2, 0
             flags = [name in self._used for name in self._trainable]
@@ -156,11 +200,15 @@ class WrappedSession(Session):
                     "units only modules that every rank runs, in the same order."
                 )
             self._used = {name for name, flag in zip(self._trainable, flags, strict=True) if flag}
-        self._agreed = True
+            if self.config.tensor_plan and self._steps < _CHECKED_STEPS:
+                misuse.require_copies_alike(self, self.gradients())
+        self._agreed, self._stepped, self._steps = True, True, self._steps + 1
         return self._used
 
     def zero_grad(self, names: Collection[str], set_to_none: bool) -> None:
+        self._require_no_failed_pass()
         super().zero_grad(names, set_to_none)
+        self._stepped = False
         if set_to_none:
             self._used.difference_update(names)
             self._finished = None
@@ -173,8 +221,17 @@ class WrappedSession(Session):
 
     def _drop_all_gradients(self) -> None:
         super()._drop_all_gradients()
-        self.watcher._forget_failed_pass()
         self._has_gradients = self._loose_pending = False
+
+    def _require_no_failed_pass(self) -> None:
+        if not self.watcher._running or in_backward():
+            return
+        if self.backend.communicates:
+            raise StateError(
+                f"A backward pass failed midway, and {self.backend.name} cannot pick up from "
+                "there. The weights are whole: save them, then wrap a new model and load."
+            )
+        self.watcher._running = False
 
     def _rescaled(self, scale: float) -> dict[str, torch.Tensor]:
         if not self._has_gradients:
@@ -190,6 +247,8 @@ class WrappedSession(Session):
         return self._finished
 
     def _watch(self, name: str, tensor: Any) -> None:
+        if tensor is not self.parameters[name]:
+            self._bypassed[name] = None
         if tensor.is_leaf:
             self._watched[name] = tensor
             self.handles.append(self.watcher._watch_parameter(name, tensor))
@@ -205,13 +264,17 @@ class WrappedSession(Session):
         gathered = self._watched.get(name) is self.parameters[name]
         if gradient is not None and not (gathered and gradient.shape == self.resting[name].shape):
             raise UnsupportedError(
-                f"The loss uses {name!r} outside the model's forward, where it is only a shard. "
-                "Compute that term inside forward, or wrap with the parameter in `ignore`."
+                f"The loss uses {name!r} outside its unit's forward, where it is only a shard. "
+                "Compute that term in that forward, or wrap with the parameter in `ignore`."
             )
+
+    def _hides_gradients(self) -> bool:
+        held = (self.parameters[name].grad for name in self._used)
+        return bool(self._used) and all(gradient is None for gradient in held)
 
     def _output_reached(self, synced: bool) -> None:
         self.watcher._start()
-        self._synced_forward = synced and self._forward_since_backward
+        self._synced_forward = synced and self.awaits_backward
 
     def _backward_started(self) -> None:
         self.require_not_summoned("Backward")
@@ -219,6 +282,13 @@ class WrappedSession(Session):
             raise UnsupportedError(
                 f"{self.backend.name} frees parameters during backward, so it cannot do "
                 "create_graph=True. Wrap this model with an unsharded backend."
+            )
+        stepped, self._stepped = self._stepped, False
+        if stepped and self._hides_gradients():
+            warnings.warn(
+                f"The last step's gradients are still there. {self.backend.name} keeps them "
+                "outside `p.grad`, so clear them with zero_grad() on the optimizer or a module.",
+                stacklevel=2,
             )
         if (scale := self._world_scale.applied or 1.0) != self._carried:
             self._rescaled(scale)
@@ -229,7 +299,7 @@ class WrappedSession(Session):
         if not (reached or self.config.dynamic):
             return
         self._used |= reached
-        self._forward_since_backward = False
+        self.awaits_backward = False
         self._has_gradients, self._agreed, self._finished = True, False, None
         # Some engines decide at forward whether to reduce, and miss calls of the inner module.
         self.ledger.deferred = not (self.reduces and self.watcher.syncing and self._synced_forward)
@@ -240,6 +310,8 @@ class WrappedSession(Session):
         if self.watcher.syncing and self.loose:
             trainable = [self.loose[name] for name in self._trainable if name in self.loose]
             self.peers.average_gradients(trainable, self.config.precision.reduce)
+        for name in self._bypassed if self.watcher.syncing else ():
+            misuse.refuse_bypassed_hooks(name, (self.parameters[name], self.originals[name]))
         if self.loss_scale is not None and self.loss_scale.applied is None:
             raise StateError(
                 "This fp16 model got gradients from an unscaled loss, and they may have "

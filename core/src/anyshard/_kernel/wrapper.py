@@ -18,7 +18,7 @@ from anyshard._kernel.links import Link
 from anyshard._kernel.names import join
 from anyshard._kernel.registry import register
 from anyshard._kernel.session import Scope
-from anyshard._kernel.watcher import differentiable_tensors, in_backward, weakly
+from anyshard._kernel.watcher import in_backward, weakly
 from anyshard._kernel.wrapped_session import WrappedSession
 
 
@@ -35,7 +35,7 @@ class Entry(nn.Module):
         self.module = module
         self.method = "__call__"
         self.contexts: list[Callable[[], Any]] = [lambda: precision.autocast(setting, device)]
-        self.observe: Callable[[list[torch.Tensor]], None] = lambda outputs: None
+        self.finish: Callable[[Any], tuple[Any, list[torch.Tensor]]] = lambda output: (output, [])
 
     def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Any, list[torch.Tensor]]:
         """Engines get a list of the tensors to hook, and the output in a box they leave shut."""
@@ -43,19 +43,12 @@ class Entry(nn.Module):
             for context in self.contexts:
                 stack.enter_context(context())
             output = getattr(self.module, self.method)(*args, **kwargs)
-        return _Box(output), self._announce(output)
-
-    @eager
-    def _announce(self, output: Any) -> list[torch.Tensor]:
-        tensors = differentiable_tensors(output) if torch.is_grad_enabled() else []
-        # An in-place change of a view drops its hooks, but not those of its base.
-        tensors = [t if t._base is None or t._base.is_leaf else t._base for t in tensors]
-        self.observe(tensors)
-        return tensors
+        output, tensors = self.finish(output)
+        return _Box(output), tensors
 
 
 class Wrapped(nn.Module):
-    """Owns the engine. Reads of other attributes go to the user's module."""
+    """Owns the engine. Other attributes are those of the user's module."""
 
     def __init__(self, session: WrappedSession, entry: Entry) -> None:
         super().__init__()
@@ -63,10 +56,11 @@ class Wrapped(nn.Module):
         self.training = entry.module.training
         link = Link(self, session.backend, lambda root, _: root._anyshard_session, owned=True)
         vars(self).update(_anyshard_session=session, _anyshard_entry=entry, _anyshard_link=link)
-        entry.observe = weakly(session.after_forward)
+        entry.finish = eager(weakly(session.after_forward))
         session.reduces = session.engine is not entry or session.backend.sharded
         register(self, link, (session.engine, entry, entry.module))
         guards.install(session)
+        self.register_load_state_dict_post_hook(_show_engine)  # type: ignore[no-untyped-call]
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._anyshard_call("__call__", *args, **kwargs)
@@ -86,6 +80,17 @@ class Wrapped(nn.Module):
         if name in self._anyshard_session.config.methods:
             return functools.partial(self._anyshard_call, name)
         return getattr(self._anyshard_session.model.root, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        session = vars(self).get("_anyshard_session")
+        if session is None or name in vars(self) or hasattr(type(self), name):
+            return super().__setattr__(name, value)
+        root = session.model.root
+        if any(map(_has_parameters, (value, getattr(root, name, None)))):
+            raise UnsupportedError(
+                f"The engine has taken the parameters. Set {name!r} before wrap()."
+            )
+        return setattr(root, name, value)
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -133,6 +138,17 @@ class Wrapped(nn.Module):
             Scope(self._anyshard_link.session(), ""), state_dict, strict, False
         )
 
+    def _load_from_state_dict(
+        self, state: Any, prefix: str, _: Any, __: Any, missing: Any, unexpected: Any, ___: Any
+    ) -> None:
+        """How a module around this one loads it."""
+        own = {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
+        result = self.load_state_dict(own, strict=False)
+        missing += [prefix + key for key in result.missing_keys]
+        unexpected += [prefix + key for key in result.unexpected_keys]
+        # torch would go on into the children, and ask for the same tensors under other names.
+        self._modules["_anyshard_engine"] = None
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         session = self._anyshard_session
         for dtype in {shard.data.dtype for shard in session.resting.values()}:
@@ -157,6 +173,15 @@ class Wrapped(nn.Module):
                 self._anyshard_session.close()
 
 
+def _show_engine(wrapped: Wrapped, keys: Any) -> None:
+    wrapped._modules["_anyshard_engine"] = wrapped._anyshard_session.engine
+
+
+def _has_parameters(value: Any) -> bool:
+    is_module = isinstance(value, nn.Module)
+    return any(True for _ in value.parameters()) if is_module else isinstance(value, nn.Parameter)
+
+
 @eager
 def _begin_call(wrapped: Wrapped, method: str) -> WrappedSession | None:
     session: WrappedSession = wrapped._anyshard_session
@@ -173,7 +198,6 @@ def _begin_call(wrapped: Wrapped, method: str) -> WrappedSession | None:
 @eager
 def _end_call(session: WrappedSession) -> None:
     session.calls_open -= 1
-    if session.backend.sharded and not (
-        torch.is_grad_enabled() or session.calls_open or in_backward()
-    ):
+    backward_may_follow = torch.is_grad_enabled() and session.awaits_backward
+    if session.backend.sharded and not (backward_may_follow or session.calls_open or in_backward()):
         session.hooks.reshard(engine=session.engine)

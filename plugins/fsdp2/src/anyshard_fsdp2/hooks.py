@@ -63,8 +63,9 @@ def wrap(module: nn.Module, plan: Plan) -> nn.Module:
             ignored_params={model.parameter(name) for name in loose},
             **options,
         )
-        # An optimizer built before `wrap` still refers to these.
-        for original in originals:
+        for name, original in zip(unit.names, originals, strict=True):
+            vars(model.parameter(name)).update(vars(original) | vars(model.parameter(name)))
+            # An optimizer built before `wrap` still refers to it.
             original.data = original.new_empty(0)
     internals.start(module, fill_always=config.dynamic)
     return module

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,6 +49,13 @@ def start(root: nn.Module, *, fill_always: bool) -> None:
     _states(root)[0]._lazy_init()
     for group in _groups(root):
         group.post_backward = _FillThenReduce(group, fill_always)
+        group.wait_for_unshard = partial(_finish_gathering, weakref.ref(group))
+
+
+def _finish_gathering(reference: Any) -> None:
+    """FSDP2 keeps the tensors of its first gather, and cannot train on inference tensors."""
+    with torch.inference_mode(False), torch.no_grad():
+        type(reference()).wait_for_unshard(reference())
 
 
 class _FillThenReduce:

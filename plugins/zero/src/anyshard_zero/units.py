@@ -19,7 +19,7 @@ from anyshard_zero.internals import Stage3
 from anyshard_zero.reduction import Reduction
 
 Freed = list[tuple[nn.Parameter, torch.Tensor, int]]
-"""Gathered tensors whose memory was taken away, with their parameter and size in bytes."""
+"""Gathered tensors whose memory may be taken away, with their parameter and size in bytes."""
 
 
 class UnitRunner:
@@ -50,8 +50,10 @@ class UnitRunner:
         if self._held_for is not None:
             self._partitions.release(self._holder, forward=self._held_for == "forward")
             self._held_for = None
-        for _, tensor, _ in self._refilled:
-            tensor.untyped_storage().resize_(0)
+        for parameter, tensor, _ in self._refilled:
+            # DeepSpeed keeps a parameter that its trace says will soon be used again.
+            if parameter.data_ptr() != tensor.data_ptr():
+                tensor.untyped_storage().resize_(0)
         self._refilled = []
 
     @eager
@@ -79,29 +81,22 @@ class UnitRunner:
         if in_backward():
             return
         outputs = differentiable_tensors(output) if torch.is_grad_enabled() else []
-        freed: Freed = []
+        # All of them: one that DeepSpeed keeps now may be freed by the next forward.
+        freed = [(p, p.data, p.untyped_storage().nbytes()) for p in self._parameters]
         if self._reshard or not torch.is_grad_enabled():
-            gathered = [parameter.data for parameter in self._parameters]
             self.release()
             if outputs:
-                freed = self._free(gathered, outputs)
+                self._free(freed)
         for tensor in outputs:
             if not tensor.is_leaf:
                 tensor.register_hook(weakly(self._enter_backward, freed))
 
-    def _free(self, gathered: list[torch.Tensor], outputs: list[torch.Tensor]) -> Freed:
+    def _free(self, gathered: Freed) -> None:
         """Autograd saved views of the gathered weights, which would keep all of them in memory."""
-        in_use = {tensor.untyped_storage().data_ptr() for tensor in outputs}
-        freed: Freed = []
-        for parameter, tensor in zip(self._parameters, gathered, strict=True):
-            storage = tensor.untyped_storage()
-            is_own = tensor.storage_offset() == 0 and self._partitions.is_released_copy(
-                parameter, tensor
-            )
-            if is_own and storage.data_ptr() not in in_use and tensor.ndim > 1:
-                freed.append((parameter, tensor, storage.nbytes()))
-                storage.resize_(0)
-        return freed
+        for parameter, tensor, _ in gathered:
+            is_own = tensor.storage_offset() == 0 and tensor.ndim > 1
+            if is_own and self._partitions.is_released_copy(parameter, tensor):
+                tensor.untyped_storage().resize_(0)
 
     def _enter_backward(self, freed: Freed, gradient: object = None) -> None:
         if self._held_for != "backward":
@@ -109,7 +104,7 @@ class UnitRunner:
             self._partitions.fetch(self._holder, forward=False)
             self._held_for = "backward"
         for parameter, tensor, nbytes in freed:
-            if not tensor.untyped_storage().nbytes():
+            if nbytes and not tensor.untyped_storage().nbytes():
                 tensor.untyped_storage().resize_(nbytes)
                 parameter.data = tensor.copy_(parameter.data)
                 self._refilled.append((parameter, tensor, nbytes))

@@ -1,4 +1,4 @@
-"""Stops an optimizer that was never prepared from stepping in silence on the wrong tensors."""
+"""Meets the calls that go around the wrapper: any optimizer's `step`, any module's `zero_grad`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -15,14 +16,15 @@ from anyshard._kernel.brackets import eager
 from anyshard._kernel.errors import StateError
 from anyshard._kernel.wrapped_session import WrappedSession
 
-_sessions: weakref.WeakSet[WrappedSession] = weakref.WeakSet()
+# Ordered, because every rank must reach the sessions in the same order.
+_sessions: weakref.WeakKeyDictionary[WrappedSession, None] = weakref.WeakKeyDictionary()
 _replaced: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 _steps_open = 0
 
 
 def watch(session: WrappedSession) -> None:
     _install_hook()
-    _sessions.add(session)
+    _sessions[session] = None
 
 
 def retire(original: Optimizer) -> None:
@@ -44,6 +46,24 @@ def prepared_step() -> Iterator[None]:
 @functools.cache
 def _install_hook() -> None:
     register_optimizer_step_pre_hook(_before_any_step)
+    plain = nn.Module.zero_grad
+
+    # torch has no hook for this, and clears only `p.grad`, where some engines keep nothing.
+    @functools.wraps(plain)
+    def zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
+        _clear_within(module, set_to_none)
+        plain(module, set_to_none)
+
+    nn.Module.zero_grad = zero_grad  # type: ignore[method-assign,assignment]
+
+
+@eager
+def _clear_within(module: nn.Module, set_to_none: bool) -> None:
+    inside = {id(inner) for inner in module.modules()} if _sessions else set()
+    for session in [s for s in _sessions if not (s.closed or s.ledger.summoned)]:
+        slots = session.model.slots.items()
+        if names := {name for name, places in slots if any(id(o) in inside for o, _ in places)}:
+            session.zero_grad(names, set_to_none)
 
 
 @eager

@@ -1,0 +1,80 @@
+"""Notices what plain torch allows but an engine would ignore, or get wrong, in silence."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from anyshard._kernel.errors import StateError, UnsupportedError, listing
+from anyshard._kernel.session import Session
+
+
+class LostEdits:
+    """Watches the parameters that are only a stand-in for their shard, or a rounded copy of it."""
+
+    def __init__(self, session: Session) -> None:
+        self._copies = {
+            name: parameter
+            for name, parameter in session.parameters.items()
+            if type(parameter) is torch.nn.Parameter
+            and (data := session.resting[name].data).numel()
+            and parameter.untyped_storage().data_ptr() != data.untyped_storage().data_ptr()
+        }
+        self.accept()
+
+    def accept(self) -> None:
+        self._versions = [parameter._version for parameter in self._copies.values()]
+
+    def refuse(self) -> None:
+        before = self._versions
+        self.accept()
+        if before != self._versions:
+            edits = zip(self._copies, before, self._versions, strict=True)
+            raise StateError(
+                f"An edit in place of {listing(name for name, a, b in edits if a != b)} did not "
+                "reach the engine's weights. Make it inside summon_full_parameters()."
+            )
+
+
+def refuse_bypassed_hooks(name: str, stand_ins: Iterable[torch.Tensor]) -> None:
+    """For a parameter whose gradient goes to a gathered tensor instead."""
+    for tensor in stand_ins:
+        for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
+            if hooks and any(
+                not str(getattr(hook, "__module__", "")).startswith("anyshard._kernel")
+                for hook in hooks.values()
+            ):
+                raise UnsupportedError(
+                    f"{name!r} has a gradient hook, which this backend never calls. "
+                    "Remove it, or wrap with the parameter in `ignore`."
+                )
+
+
+def require_copies_alike(session: Session, gradients: Mapping[str, torch.Tensor]) -> None:
+    """Collective. Tensor parallelism takes it on trust that copies get the same gradient."""
+    samples = {
+        (name, session.resting[name].region): gradient.flatten()[:: 1 + gradient.numel() // 64]
+        for name, gradient in gradients.items()
+        if session.resting[name].replicas > 1
+    }
+    copies: dict[Any, list[torch.Tensor]] = defaultdict(list)
+    for each in session.peers.exchange({k: s.double().cpu() for k, s in samples.items()}, "step"):
+        for key, sample in each.items():
+            copies[key].append(sample)
+    # Some kernels are not deterministic, and some gradients are nothing but their noise.
+    noise = 1e-4 * max((float(first.norm()) for first, *_ in copies.values()), default=0)
+    apart = {
+        name: None
+        for (name, _), (first, *others) in copies.items()
+        if any((first - other).norm() > 0.01 * first.norm() + noise for other in others)
+    }
+    if apart:
+        raise UnsupportedError(
+            f"The tensor ranks have different gradients for {listing(apart, 4)}; no weight was "
+            "changed. Give them the same batch and random numbers, with init(seed=...). A layer "
+            "that runs on split heads, such as a query norm, needs a place in tensor_plan: "
+            "SequenceParallel(sequence_dim=HEAD_DIMENSION, use_local_output=True)."
+        )

@@ -1,0 +1,56 @@
+"""Makes what a unit returns safe to use once the engine has freed the unit's weights."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, MutableMapping
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class _Alias(torch.autograd.Function):
+    """The same memory and version counter, but no view as far as autograd knows."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+def without_views(output: Any) -> Any:
+    """Engines gather for backward from a hook on the output; `x += y` drops it from a view."""
+    if type(output) in (tuple, list):
+        return type(output)(map(without_views, output))
+    is_view = type(output) is torch.Tensor and output.requires_grad and output._base is not None
+    return _Alias.apply(output) if is_view else output  # type: ignore[no-untyped-call]
+
+
+def apart_from(weights: Iterable[torch.Tensor], output: Any) -> Any:
+    """`output`, with a copy in place of each tensor that shares a gathered weight's memory."""
+    return _copied(output, set(map(_memory, weights)) - {0}, depth=4)
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if plain else 0
+
+
+def _copied(value: Any, freed: Container[int], depth: int) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.clone() if _memory(value) in freed else value
+    if not depth or isinstance(value, type | nn.Module):
+        return value
+    if isinstance(value, list | tuple):
+        items = [_copied(item, freed, depth - 1) for item in value]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return value
+    table = value if isinstance(value, MutableMapping) else getattr(value, "__dict__", {})
+    for key, item in list(table.items()):
+        if (copy := _copied(item, freed, depth - 1)) is not item:
+            table[key] = copy
+    return value

@@ -1,0 +1,190 @@
+"""What people do in plain torch without a thought. Each is right, or says why it cannot be."""
+
+import pytest
+import torch
+from torch import nn
+
+import anyshard
+from anyshard.testing.conformance.harness import communicating, on_ranks, right_or_refused
+from anyshard.testing.conformance.twin import Block, Net, Twin, assert_close, batch, squared_error
+
+
+@on_ranks(hooks="zero_grad")
+def test_zero_grad_works_from_any_module(backend):
+    twin = Twin(backend)
+    for module in (nn.Sequential(twin.model), twin.inner):
+        twin.backward()
+        module.zero_grad(), twin.plain.zero_grad()
+        twin.train(1)
+    twin.backward()
+    twin.inner.head.zero_grad(), twin.plain.head.zero_grad()
+    twin.step()
+    twin.check()
+
+
+@on_ranks(hooks="zero_grad")
+def test_clearing_grad_by_hand_works_or_warns(backend):
+    twin = Twin(backend)
+    twin.backward()
+    twin.optimizer.step(), twin.plain_optimizer.step()
+    hidden = all(parameter.grad is None for parameter in twin.model.parameters())
+    for parameter in (*twin.model.parameters(), *twin.plain.parameters()):
+        parameter.grad = None
+    if hidden:
+        with pytest.warns(UserWarning, match="still there"):
+            twin.backward()
+    else:
+        twin.train(1)
+
+
+class Rebinding(torch.optim.SGD):
+    def step(self):
+        for parameter in (p for group in self.param_groups for p in group["params"]):
+            if parameter.grad is not None:
+                parameter.data = parameter.data - 0.1 * parameter.grad
+
+    @torch.no_grad()
+    def eval(self):
+        for parameter in (p for group in self.param_groups for p in group["params"]):
+            parameter.mul_(0.5)
+
+
+@on_ranks(hooks="publish", applies=lambda backend: "joint_optimizer" not in backend.lacks)
+def test_an_optimizer_may_rebind_data_and_move_weights_in_eval(backend):
+    twin = Twin(backend, optimizer=lambda model: Rebinding(model.parameters()))
+    twin.train()
+    twin.optimizer.eval(), twin.plain_optimizer.eval()
+    twin.train(1)
+
+
+@on_ranks(applies=communicating)
+def test_training_does_not_go_on_after_a_failed_backward(backend):
+    def fail(gradient):
+        raise torch.OutOfMemoryError
+
+    twin = Twin(backend)
+    twin.train(1)
+    x = batch(0).requires_grad_()
+    x.register_hook(fail)
+    with pytest.raises(torch.OutOfMemoryError):
+        squared_error(twin.model, x).backward()
+    for call in (twin.optimizer.zero_grad, twin.optimizer.step, lambda: twin.model(x)):
+        with pytest.raises(anyshard.StateError, match="failed midway"):
+            call()
+    twin.check()
+
+
+class Table(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.Parameter(torch.randn(6, 7))
+
+    def forward(self, count):
+        return self.rows[:count]
+
+
+class Policy(Net):
+    def __init__(self):
+        super().__init__()
+        self.table, self.spread = Table(), nn.Parameter(torch.randn(3))
+
+    def forward(self, x):
+        mean = self.head(self.features(x) * self.table(len(x)))
+        return {"mean": mean, "spread": self.spread.expand_as(mean), "gain": [self.gain]}
+
+
+@on_ranks(hooks="wrap, reshard")
+def test_a_parameter_or_a_view_of_one_can_be_returned(backend):
+    def loss(model, x, rank):
+        out = model(x)
+        return (out["mean"] * out["spread"] * out["gain"][0]).square().mean()
+
+    twin = Twin(backend, Policy, loss=loss, units=[Block, Table])
+    twin.train()
+    with torch.no_grad():
+        assert_close(loss(twin.model, batch(0), 0), loss(twin.plain, batch(0), 0), "The loss")
+
+
+@on_ranks(hooks="wrap")
+def test_the_number_of_forwards_may_change_from_step_to_step(backend):
+    twin = Twin(backend)
+    for count in (1, 2, 1, 2, 2, 1, 1, 3):
+        twin.loss = lambda m, x, rank, n=count: sum(squared_error(m, x + i) for i in range(n))
+        twin.backward()
+        twin.step()
+    twin.check()
+
+
+@on_ranks(hooks="wrap")
+def test_the_first_forward_may_be_in_inference_mode(backend):
+    twin = Twin(backend)
+    with torch.inference_mode():
+        twin.model(batch(0))
+    twin.train()
+
+
+class Tempered(Net):
+    temperature = 1.0
+
+    def forward(self, x):
+        return super().forward(x) / self.temperature
+
+
+@on_ranks()
+def test_attributes_are_written_to_the_model_and_layers_cannot_be_swapped(backend):
+    twin = Twin(backend, Tempered)
+    twin.model.temperature = twin.plain.temperature = 2.0
+    twin.train(1)
+    with pytest.raises(anyshard.UnsupportedError, match="before wrap"):
+        twin.model.head = nn.Identity()
+    twin.inner.head = nn.Linear(7, 2)
+    with pytest.raises(anyshard.StateError, match="changed at 'head'"):
+        twin.facade.state_dict()
+
+
+@on_ranks(hooks="state_dict, publish")
+def test_a_module_around_the_wrapper_loads_its_own_state(backend):
+    twin = Twin(backend)
+    for outer in (nn.Sequential(twin.model), nn.Sequential(twin.plain)):
+        outer.load_state_dict({key: value / 2 for key, value in outer.state_dict().items()})
+    twin.train(1)
+
+
+@on_ranks(hooks="shards, reshard")
+def test_an_edit_outside_summon_is_right_or_refused(backend):
+    model = anyshard.wrap(Net().requires_grad_(False), backend)
+    model(batch(0))
+    with right_or_refused(anyshard.StateError):
+        for parameter in model.parameters():
+            parameter.zero_()
+        assert not model(batch(0)).any()
+
+
+@on_ranks(hooks="wrap")
+def test_a_gradient_hook_is_called_or_refused(backend):
+    def build():
+        model = Net()
+        model.head.weight.register_hook(lambda gradient: gradient * 0)
+        model.head.weight.decays = False
+        return model
+
+    twin = Twin(backend, build)
+    assert dict(twin.model.named_parameters())["head.weight"].decays is False
+    with right_or_refused():
+        twin.train()
+
+
+@on_ranks(hooks="wrap")
+def test_recomputing_does_not_move_buffers_twice(backend):
+    def build():
+        model = Net()
+        nn.utils.parametrizations.spectral_norm(model.blocks[0].up)
+        model.blocks[1].norm = nn.BatchNorm1d(7)
+        return model
+
+    twin = Twin(backend, build, checkpoint_activations=True)
+    for step in range(3):
+        for model in (twin.model, twin.plain):
+            squared_error(model, batch(step, size=16)).backward()
+        twin.step()
+    twin.check()
