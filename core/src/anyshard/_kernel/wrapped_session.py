@@ -134,6 +134,10 @@ class WrappedSession(Session):
         if self.backend.sharded and self.ledger.summoned is None:
             output = self.unit_left(-1, output)
         tensors = differentiable_tensors(output) if torch.is_grad_enabled() else []
+        # A parameter that is returned as it is has no place in the graph for an engine's hook.
+        if returned := [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]:
+            output = outputs.apart_from(returned, output)
+            tensors = differentiable_tensors(output)
         # An in-place change of a view drops its hooks, but not those of its base.
         tensors = [t if t._base is None or t._base.is_leaf else t._base for t in tensors]
         self.awaits_backward |= bool(tensors)
