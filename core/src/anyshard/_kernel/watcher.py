@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -65,14 +66,23 @@ class BackwardWatcher:
         """Called after the engine's own autograd callbacks."""
         self._running = False
         self._ending = False
+        self._hooks: dict[str, Callable[..., None]] = {}
 
-    def _watch_parameter(self, name: str, tensor: Any) -> RemovableHandle:
-        hook = weakly(self._arrived, name)
-        register = (
-            tensor.register_post_accumulate_grad_hook if tensor.is_leaf else tensor.register_hook
-        )
-        handle: RemovableHandle = register(hook)
+    def _watch_leaf(self, name: str, tensor: Any) -> RemovableHandle:
+        handle: RemovableHandle = tensor.register_post_accumulate_grad_hook(self._hook(name))
         return handle
+
+    def _watch_view(self, name: str, tensor: Any) -> None:
+        """`register_hook` without its handle, which is costly for each view in each forward."""
+        if tensor._backward_hooks is None:
+            tensor._backward_hooks = OrderedDict()
+            tensor.grad_fn._register_hook_dict(tensor)
+        tensor._backward_hooks[name] = self._hook(name)
+
+    def _hook(self, name: str) -> Callable[..., None]:
+        if name not in self._hooks:
+            self._hooks[name] = weakly(self._arrived, name)
+        return self._hooks[name]
 
     def _start(self) -> None:
         if self._running:

@@ -255,10 +255,10 @@ class WrappedSession(Session):
             self._bypassed[name] = None
         if tensor.is_leaf:
             self._watched[name] = tensor
-            self.handles.append(self.watcher._watch_parameter(name, tensor))
+            self.handles.append(self.watcher._watch_leaf(name, tensor))
             self._world_scale.exempt(tensor)
         elif self.parameters[name].requires_grad:
-            self.watcher._watch_parameter(name, tensor)
+            self.watcher._watch_view(name, tensor)
         else:
             # A frozen view of a trainable flat parameter.
             tensor.register_hook(lambda gradient: None if gradient is None else gradient * 0)
