@@ -64,6 +64,16 @@ def named_inputs(backend):
     return "warns" if caught else None
 
 
+def assigned_gradients(backend):
+    twin = Twin(backend)
+    for step in (1, 2):
+        for model, value in ((twin.model, twin.world.rank), (twin.plain, 0.5)):
+            for parameter in model.parameters():
+                parameter.grad = torch.full_like(parameter, step * value)
+        twin.optimizer.step(), twin.plain_optimizer.step()
+    twin.check()
+
+
 def edit_through_data(backend):
     twin = Twin(backend, precision="bf16")
     for parameter in twin.model.parameters():
@@ -118,6 +128,7 @@ ROWS = [
     second_backward,
     gradient_hook,
     named_inputs,
+    assigned_gradients,
     edit_through_data,
     fp64,
     weight_dtype,

@@ -318,3 +318,26 @@ def test_the_registry_adds_nothing_and_takes_custom_hooks():
     assert reference() is None
     with pytest.raises(anyshard.ModuleFreedError):
         facade.state_dict()
+
+
+def accumulating_with_accelerate():
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    torch.manual_seed(0)
+    plain = Net()
+    model = copy.deepcopy(plain)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    optimizer = anyshard.prepare_optimizer(optimizer, model)
+    for index in range(2):
+        with accelerator.accumulate(model):
+            accelerator.backward(squared_error(model, batch(index, dist.get_rank())))
+            optimizer.step()
+            optimizer.zero_grad()
+    squared_error(plain, torch.cat([batch(i, r) for i in range(2) for r in range(2)])).backward()
+    torch.optim.SGD(plain.parameters(), lr=0.1).step()
+    assert_close(anyshard.get_facade(model).state_dict(), plain.state_dict(), "The weights")
+
+
+def test_a_prepared_optimizer_keeps_accelerates_accumulation():
+    run_ranks(accumulating_with_accelerate, 2)

@@ -4,11 +4,16 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.distributed.pipelining import (
+    PipelineStage,
+    Schedule1F1B,
+    ScheduleGPipe,
+    ScheduleInterleavedZeroBubble,
+)
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel
 
 import anyshard
-from anyshard.testing import run_ranks
+from anyshard.testing import RankError, run_ranks
 from anyshard.testing.conformance.twin import (
     Block,
     Net,
@@ -225,6 +230,36 @@ def pipeline(backend, schedule_class, directory):
 def test_pipeline_stages_equal_one_process_and_resume_on_zero3(backend, schedule, tmp_path):
     run_ranks(pipeline, 4, backend, schedule, tmp_path)
     run_ranks(resume_on_zero3, 2, tmp_path, {"build": Staged})
+
+
+def zero_bubble(backend):
+    world = anyshard.init(pipeline=2)
+    plain, parts = (built(lambda: nn.Sequential(*(Block() for _ in range(4)))) for _ in range(2))
+    models = {i: anyshard.wrap(parts[i], backend) for i in range(world.pipeline.rank, 4, 2)}
+    optimizer = anyshard.prepare_optimizer(
+        torch.optim.SGD([p for model in models.values() for p in model.parameters()], lr=0.1),
+        {str(index): model for index, model in models.items()},
+    )
+    group = world.mesh("pipeline").get_group()
+    stages = [PipelineStage(m, i, 4, world.device, group=group) for i, m in models.items()]
+    schedule = ScheduleInterleavedZeroBubble(stages, 4, loss_fn=nn.functional.mse_loss)
+    for x in torch.randn(2, 16, 7):
+        if world.pipeline.rank:
+            schedule.step(target=torch.zeros(8, 7))
+        else:
+            schedule.step(x.chunk(2)[world.data.rank])
+        plain(x).square().mean().backward()
+        for each in (optimizer, torch.optim.SGD(plain.parameters(), lr=0.1)):
+            each.step()
+            each.zero_grad()
+    for index, model in models.items():
+        assert_close(model.state_dict(), plain[index].state_dict(), f"Stage {index}")
+
+
+def test_a_zero_bubble_schedule_is_right_on_ddp_and_refused_on_fsdp2():
+    run_ranks(zero_bubble, 4, "ddp")
+    with pytest.raises(RankError, match="use ddp for a zero-bubble schedule"):
+        run_ranks(zero_bubble, 4, "fsdp2")
 
 
 def tensor_refusals():

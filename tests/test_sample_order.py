@@ -98,6 +98,15 @@ def test_a_split_deep_inside_is_not_made_again():
         assert anyshard.init().sum(seen).eq(1).all()
 
 
+@on_ranks()
+def test_only_one_pipeline_stage_need_read_the_loader():
+    world = anyshard.init(pipeline=2, timeout=10)
+    loader = anyshard.prepare_dataloader(DataLoader(DATA, 2, sampler=OwnGenerator()))
+    if world.is_main:
+        assert len(list(loader)) == 12
+    world.barrier()
+
+
 @on_ranks(1)
 def test_a_loader_with_its_own_iteration_is_refused():
     class Shifted(DataLoader):

@@ -93,7 +93,7 @@ class PreparedLoader:
     def _require_one_order(self, position: Any) -> None:
         if self._differs_by_rank or getattr(self._source, "predictable", True):
             return
-        call, peers = "A pass over a prepared loader", self._world._peers
+        call, peers = "A pass over a prepared loader", self._world._data_peers()
         peers.roll_call(call)
         if any(other != position for other in peers.exchange(position, call)):
             raise ConfigError(

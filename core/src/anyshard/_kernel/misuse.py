@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -51,6 +52,28 @@ def refuse_bypassed_hooks(name: str, stand_ins: Iterable[torch.Tensor]) -> None:
                     f"{name!r} has a gradient hook, which this backend never calls. "
                     "Remove it, or wrap with the parameter in `ignore`."
                 )
+
+
+def assigned_gradients(session: Session) -> list[str]:
+    """The parameters with a `grad` that no backward gave them. Only whole ones can take it."""
+    names = [name for name in session.trainable() if session.parameters[name].grad is not None]
+    if split := [n for n in names if session.resting[n].data is not session.parameters[n]]:
+        raise UnsupportedError(
+            f"{listing(split, 4)} got a `grad` without a backward pass, and "
+            f"{session.backend.name} would not see it. Use ddp for gradients that you assign."
+        )
+    return names
+
+
+def report_no_gradients(session: Session) -> None:
+    """After a forward that no backward seems to have followed."""
+    text = (
+        f"This step has no gradients. On {session.backend.name}, backward(inputs=...) and "
+        "autograd.grad do not reach the parameters: run a whole backward"
+    )
+    if session.span.size > session.peers.size:
+        raise UnsupportedError(f"{text}, or use ddp for a zero-bubble schedule.")
+    warnings.warn(f"{text}.", stacklevel=4)
 
 
 def require_copies_alike(session: Session, gradients: Mapping[str, torch.Tensor]) -> None:

@@ -114,6 +114,9 @@ class PreparedOptimizer(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._require_usable("zero_grad")
+        # accelerate's optimizer skips this, and its step, between the micro-batches.
+        if not getattr(getattr(self._original, "gradient_state", None), "sync_gradients", True):
+            return
         for session, names in self._members:
             session.zero_grad(names, set_to_none)
 

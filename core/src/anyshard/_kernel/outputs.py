@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Container, Iterable, MutableMapping
 from typing import Any
 
@@ -36,7 +37,11 @@ def apart_from(weights: Iterable[torch.Tensor], output: Any) -> Any:
 
 def _memory(tensor: torch.Tensor) -> int:
     plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return tensor.untyped_storage().data_ptr() if plain else 0
+    try:
+        return tensor.untyped_storage().data_ptr() if plain else 0
+    except RuntimeError:
+        # Under vmap and the like, a tensor has no storage.
+        return 0
 
 
 def _copied(value: Any, freed: Container[int], depth: int) -> Any:
@@ -49,8 +54,13 @@ def _copied(value: Any, freed: Container[int], depth: int) -> Any:
         if any(new is not old for new, old in zip(items, value, strict=True)):
             return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
         return value
-    table = value if isinstance(value, MutableMapping) else getattr(value, "__dict__", {})
-    for key, item in list(table.items()):
-        if (copy := _copied(item, freed, depth - 1)) is not item:
-            table[key] = copy
+    is_mapping = isinstance(value, MutableMapping)
+    table = value if is_mapping else getattr(value, "__dict__", {})
+    copies = {
+        key: new for key, old in table.items() if (new := _copied(old, freed, depth - 1)) is not old
+    }
+    # The model or the caller may keep the container, and must find the parameter in it again.
+    value = copy.copy(value) if copies else value
+    for key, new in copies.items():
+        (value if is_mapping else vars(value))[key] = new
     return value

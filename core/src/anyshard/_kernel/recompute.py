@@ -17,8 +17,16 @@ from anyshard._kernel.names import ModelMap
 from anyshard._kernel.patching import replaced
 from anyshard._kernel.watcher import in_backward
 
-# Larger buffers are masks and tables, too costly to copy in every forward.
-_STATISTICS_SIZE = 1 << 16
+# The buffers that norm layers and spectral norm move in every forward.
+_STATISTICS = {
+    "running_mean",
+    "running_var",
+    "num_batches_tracked",
+    "_u",
+    "_v",
+    "weight_u",
+    "weight_v",
+}
 
 Context = Callable[[], AbstractContextManager[Any]]
 
@@ -68,7 +76,7 @@ def _from_the_same_buffers(module: nn.Module, forward: Callable[..., Any]) -> Ca
         (inner._buffers, name, buffer.clone())
         for inner in module.modules()
         for name, buffer in inner._buffers.items()
-        if buffer is not None and buffer.numel() <= _STATISTICS_SIZE
+        if buffer is not None and name in _STATISTICS
     ]
 
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -116,7 +116,7 @@ class World:
     def sum(self, value: torch.Tensor | float) -> torch.Tensor | float:
         """Sum a tensor or a number over the data-parallel ranks."""
         self._require_open()
-        peers = Peers(self._grid.group(_DATA) if self.data.enabled else None)
+        peers = self._data_peers()
         if isinstance(value, torch.Tensor):
             summed = value.detach().to(_wide(value), copy=True).contiguous()
             return peers.all_reduce(summed)
@@ -151,6 +151,9 @@ class World:
         return (
             f"World(rank={self.rank}, size={self.size}, device={self.device}, {self._grid.sizes})"
         )
+
+    def _data_peers(self) -> Peers:
+        return Peers(self._grid.group(_DATA) if self.data.enabled else None)
 
     def _require_open(self) -> None:
         if active_world() is not self:

@@ -73,7 +73,7 @@ class WrappedSession(Session):
         self._agreed = True
         self._carried = 1.0
         """The loss scale that the accumulated gradients carry."""
-        self._has_gradients = self._stepped = False
+        self._has_gradients = self._assigned = self._stepped = False
         self._steps = 0
         self._edits = misuse.LostEdits(self)
         self._finished: dict[str, torch.Tensor] | None = None
@@ -137,7 +137,7 @@ class WrappedSession(Session):
         # A parameter that is returned as it is has no place in the graph for an engine's hook.
         if returned := [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]:
             output = outputs.apart_from(returned, output)
-            tensors = differentiable_tensors(output)
+            tensors = [t for t in differentiable_tensors(output) if not isinstance(t, nn.Parameter)]
         # An in-place change of a view drops its hooks, but not those of its base.
         tensors = [t if t._base is None or t._base.is_leaf else t._base for t in tensors]
         self.awaits_backward |= bool(tensors)
@@ -182,16 +182,16 @@ class WrappedSession(Session):
     def gradients(self) -> Mapping[str, torch.Tensor]:
         self.require_not_summoned("Reading gradients")
         self._require_no_failed_pass()
+        if not self._has_gradients and (assigned := misuse.assigned_gradients(self)):
+            self._used.update(assigned)
+            self._has_gradients = self._assigned = self.ledger.deferred = self._loose_pending = True
+            self._agreed, self._finished = False, None
         return self._rescaled(1.0)
 
     def used(self) -> Collection[str]:
         """Engines fill in zeros for unused parameters, which torch would not step at all."""
         if self._bypassed and self.awaits_backward and not self._has_gradients:
-            warnings.warn(
-                f"This step has no gradients. On {self.backend.name}, backward(inputs=...) and "
-                "autograd.grad do not reach the parameters: run a whole backward.",
-                stacklevel=3,
-            )
+            misuse.report_no_gradients(self)
         if not self._agreed and self.peers.size > 1:
             trail, self._trail = self._trail >> 2, 0
             flags = [name in self._used for name in self._trainable]
@@ -207,6 +207,8 @@ class WrappedSession(Session):
             if self.config.tensor_plan and self._steps < _CHECKED_STEPS:
                 misuse.require_copies_alike(self, self.gradients())
         self._agreed, self._stepped, self._steps = True, True, self._steps + 1
+        # The next ones will be assigned too, with no backward to tell of it.
+        self._has_gradients, self._assigned = self._has_gradients and not self._assigned, False
         return self._used
 
     def zero_grad(self, names: Collection[str], set_to_none: bool) -> None:
@@ -304,7 +306,7 @@ class WrappedSession(Session):
             return
         self._used |= reached
         self.awaits_backward = False
-        self._has_gradients, self._agreed, self._finished = True, False, None
+        self._has_gradients, self._assigned, self._agreed, self._finished = True, False, False, None
         # Some engines decide at forward whether to reduce, and miss calls of the inner module.
         self.ledger.deferred = not (self.reduces and self.watcher.syncing and self._synced_forward)
         self._loose_pending = not self.watcher.syncing

@@ -87,10 +87,16 @@ class Policy(Net):
     def __init__(self):
         super().__init__()
         self.table, self.spread = Table(), nn.Parameter(torch.randn(3))
+        self.extras = {"spread": self.spread}
 
     def forward(self, x):
         mean = self.head(self.features(x) * self.table(len(x)))
-        return {"mean": mean, "spread": self.spread.expand_as(mean), "gain": [self.gain]}
+        return {
+            "mean": mean,
+            "spread": self.spread.expand_as(mean),
+            "gain": [self.gain],
+            "extras": self.extras,
+        }
 
 
 @on_ranks(hooks="wrap, reshard")
@@ -101,6 +107,7 @@ def test_a_parameter_or_a_view_of_one_can_be_returned(backend):
 
     twin = Twin(backend, Policy, loss=loss, units=[Block, Table])
     twin.train()
+    assert isinstance(twin.inner.extras["spread"], nn.Parameter)
     with torch.no_grad():
         assert_close(loss(twin.model, batch(0), 0), loss(twin.plain, batch(0), 0), "The loss")
 
@@ -174,12 +181,25 @@ def test_a_gradient_hook_is_called_or_refused(backend):
         twin.train()
 
 
+class Calibrated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.ones(7))
+        self.ready = False
+
+    def forward(self, x):
+        if not self.ready:
+            self.scale, self.ready = x.detach().std(0), True
+        return x / self.scale
+
+
 @on_ranks(hooks="wrap")
 def test_recomputing_does_not_move_buffers_twice(backend):
     def build():
         model = Net()
         nn.utils.parametrizations.spectral_norm(model.blocks[0].up)
         model.blocks[1].norm = nn.BatchNorm1d(7)
+        model.blocks[0].norm = Calibrated()
         return model
 
     twin = Twin(backend, build, checkpoint_activations=True)
