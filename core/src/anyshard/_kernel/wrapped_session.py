@@ -9,14 +9,12 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from anyshard._kernel import misuse, outputs
+from anyshard._kernel import misuse, outputs, vote
 from anyshard._kernel.declarations import Backend
 from anyshard._kernel.errors import (
-    CollectiveError,
     ModuleFreedError,
     StateError,
     UnsupportedError,
@@ -193,17 +191,8 @@ class WrappedSession(Session):
         if self._bypassed and self.awaits_backward and not self._has_gradients:
             misuse.report_no_gradients(self)
         if not self._agreed and self.peers.size > 1:
-            trail, self._trail = self._trail >> 2, 0
-            flags = [name in self._used for name in self._trainable]
-            votes = self.peers.all_reduce(torch.tensor([trail, -trail, *flags]), dist.ReduceOp.MAX)
-            highest, negated_lowest, *flags = votes.tolist()
-            if highest != -negated_lowest:
-                raise CollectiveError(
-                    f"The ranks ran different units of the model, so {self.backend.name} has mixed "
-                    "up their shards; no weight was changed. Wrap with dynamic=True, and name as "
-                    "units only modules that every rank runs, in the same order."
-                )
-            self._used = {name for name, flag in zip(self._trainable, flags, strict=True) if flag}
+            trail, self._trail = self._trail, 0
+            self._used = vote.used_on_any_rank(self, self._used, trail)
             if self.config.tensor_plan and self._steps < _CHECKED_STEPS:
                 misuse.require_copies_alike(self, self.gradients())
         self._agreed, self._stepped, self._steps = True, True, self._steps + 1
