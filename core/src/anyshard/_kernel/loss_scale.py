@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
+
+from anyshard._kernel.watcher import differentiable_tensors
 
 _GROWTH_INTERVAL = 2000
 
@@ -23,7 +27,7 @@ class LossScale:
         self._exempt: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
     def exempt(self, leaf: torch.Tensor) -> None:
-        """Mark a leaf of a wrapped module: its session unscales after the reduction."""
+        """Mark a leaf whose gradient is unscaled later, as a session's is after the reduction."""
         self._exempt[id(leaf)] = leaf
 
     def update(self, overflowed: bool) -> None:
@@ -36,15 +40,33 @@ class LossScale:
     @contextmanager
     def scaled(self, loss: torch.Tensor) -> Iterator[torch.Tensor]:
         """Yield the loss to run backward on. Leaves of no wrapped module get true gradients."""
-        factor = self.applied = self.value
-        strangers = [leaf for leaf in _leaves(loss) if id(leaf) not in self._exempt]
-        handles = [leaf.register_hook(lambda gradient: gradient / factor) for leaf in strangers]
+        self.applied = self.value
         try:
-            yield loss.float() * factor
+            with ExitStack() as undo:
+                self._unscale_strangers([loss], set(), undo)
+                yield loss.float() * self.value
         finally:
             self.applied = None
-            for handle in handles:
-                handle.remove()
+
+    def _unscale_strangers(self, roots: list[Any], hooked: set[Any], undo: ExitStack) -> None:
+        def recompute(function: Callable[..., Any], *inputs: Any) -> Any:
+            # The inputs are leaves only for now; their gradients go on into the outer graph.
+            for tensor in inputs:
+                if isinstance(tensor, torch.Tensor):
+                    self.exempt(tensor)
+            output = function(*inputs)
+            self._unscale_strangers(differentiable_tensors(output), hooked, undo)
+            return output
+
+        for node in _nodes(roots):
+            if hasattr(node, "variable"):
+                if id(node.variable) not in self._exempt and node not in hooked:
+                    hooked.add(node)
+                    undo.enter_context(node.variable.register_hook(lambda g: g / self.value))
+            elif hasattr(node, "run_function"):
+                # A reentrant checkpoint: its leaves appear only when backward recomputes it.
+                undo.callback(setattr, node, "run_function", node.run_function)
+                node.run_function = partial(recompute, node.run_function)
 
     def state_dict(self) -> dict[str, Any]:
         return {"value": self.value, "clean_steps": self.clean_steps}
@@ -53,13 +75,12 @@ class LossScale:
         self.value, self.clean_steps = float(state["value"]), int(state["clean_steps"])
 
 
-def _leaves(loss: torch.Tensor) -> Iterator[Any]:
-    pending: list[Any] = [loss.grad_fn]
+def _nodes(roots: list[Any]) -> Iterator[Any]:
+    pending: list[Any] = [get_gradient_edge(root).node for root in roots if root.requires_grad]
     seen: set[Any] = {None}
     while pending:
         node = pending.pop()
         if node not in seen:
             seen.add(node)
             pending.extend(following for following, _ in node.next_functions)
-            if hasattr(node, "variable"):
-                yield node.variable
+            yield node

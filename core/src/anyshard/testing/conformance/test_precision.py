@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import anyshard
 from anyshard.testing.conformance.harness import communicating, on_ranks
@@ -135,6 +136,39 @@ def test_fp16_scales_the_loss_and_skips_overflows(backend):
     twin.optimizer.load_state_dict(state | {"loss_scale": {"value": 256.0, "clean_steps": 1999}})
     twin.train(3, tolerance=0.005)
     assert twin.optimizer.state_dict()["loss_scale"] == {"value": 512.0, "clean_steps": 2}
+
+
+class Recomputed(Net):
+    def features(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=True)
+        return x
+
+
+@on_ranks(hooks="wrap, backward, gradients")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_plain_modules_in_an_fp16_loss_get_true_gradients(backend, reentrant):
+    def loss(model, x, rank):
+        first, hidden, shared = theirs[rank] if model is twin.plain else ours
+
+        def after(y):
+            return shared(checkpoint(hidden, y.tanh(), use_reentrant=reentrant))
+
+        y = checkpoint(after, shared(model(first(x)).float()), use_reentrant=reentrant)
+        return (y - 0.5).square().mean()
+
+    def plain_layers():
+        return nn.ModuleList([nn.Linear(5, 5), nn.Linear(3, 3), nn.Linear(3, 3)])
+
+    twin = Twin(backend, Recomputed if reentrant else Net, loss=loss, precision="fp16")
+    data = twin.world.data
+    ours, theirs = built(plain_layers), [built(plain_layers) for _ in range(data.size)]
+    state = twin.optimizer.state_dict()
+    twin.optimizer.load_state_dict(state | {"loss_scale": {"value": 256.0, "clean_steps": 0}})
+    twin.train(2, tolerance=0.005)
+    expected = {name: p.grad * data.size for name, p in theirs[data.rank].named_parameters()}
+    assert_close({name: p.grad for name, p in ours.named_parameters()}, expected, "Plain", 0.005)
 
 
 def with_batch_norm():
