@@ -18,6 +18,8 @@ if DEVICE == "cpu":
     _ranks._PRELOAD += [
         "transformers.models.llama.modeling_llama",
         "transformers.models.gpt2.modeling_gpt2",
+        "deepspeed.module_inject.auto_ep_layer",
+        "deepspeed.moe.ep_experts",
         "peft",
         "hypothesis",
     ]

@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import anyshard
 from anyshard import ConfigError, SizePolicy, UnsupportedError
@@ -14,7 +15,7 @@ from anyshard._kernel.discovery import find_backend
 from anyshard.testing import run_ranks
 from anyshard.testing.conformance.harness import on_ranks
 from anyshard.testing.conformance.test_models import Odd
-from anyshard.testing.conformance.test_precision import with_adapters
+from anyshard.testing.conformance.test_precision import train_between_plain_layers, with_adapters
 from anyshard.testing.conformance.twin import (
     Block,
     Net,
@@ -23,7 +24,7 @@ from anyshard.testing.conformance.twin import (
     assert_close,
     batch,
 )
-from backend_names import every_engine
+from backend_names import every_backend, every_engine
 from tiny_transformers import tiny
 
 BAD = [
@@ -148,6 +149,21 @@ def test_engine_options_are_passed_on():
         "sub_group_size": 50,
     }
     Twin("zero3", options={"zero_optimization": tuned}).train(4)
+
+
+class Reentrant(Net):
+    def features(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=True)
+        return x
+
+
+@on_ranks()
+@every_backend
+def test_fp16_unscales_once_under_a_model_s_own_reentrant_checkpoints(backend):
+    """Not asked of other backends: DDP's `find_unused_parameters` cannot do it."""
+    train_between_plain_layers(backend, Reentrant, reentrant=True)
 
 
 @every_engine

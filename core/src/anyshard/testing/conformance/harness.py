@@ -62,7 +62,8 @@ def slow_imports() -> list[str]:
     """An engine may touch CUDA as it is imported, which a forked rank could not use."""
     hooks = [backend.hooks for claims in catalog().claims.values() for _, backend in claims]
     engines = [name for name in hooks if isinstance(name, str)] if DEVICE == "cpu" else []
-    return ["pytest", "anyshard.testing.conformance.twin", "anyshard._files.checkpointer", *engines]
+    ours = ["anyshard.testing.conformance.twin", "anyshard._files.checkpointer", __name__]
+    return ["pytest", "torch.distributed.optim", *ours, *engines]
 
 
 def _run_case(module: str, name: str, arguments: dict[str, Any], lacking: str | None) -> None:

@@ -138,17 +138,13 @@ def test_fp16_scales_the_loss_and_skips_overflows(backend):
     assert twin.optimizer.state_dict()["loss_scale"] == {"value": 512.0, "clean_steps": 2}
 
 
-class Recomputed(Net):
-    def features(self, x):
-        x = self.stem(x)
-        for block in self.blocks:
-            x = checkpoint(block, x, use_reentrant=True)
-        return x
-
-
 @on_ranks(hooks="wrap, backward, gradients")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_plain_modules_in_an_fp16_loss_get_true_gradients(backend, reentrant):
+    train_between_plain_layers(backend, Net, reentrant)
+
+
+def train_between_plain_layers(backend, build, reentrant):
     def loss(model, x, rank):
         first, hidden, shared = theirs[rank] if model is twin.plain else ours
 
@@ -161,7 +157,7 @@ def test_plain_modules_in_an_fp16_loss_get_true_gradients(backend, reentrant):
     def plain_layers():
         return nn.ModuleList([nn.Linear(5, 5), nn.Linear(3, 3), nn.Linear(3, 3)])
 
-    twin = Twin(backend, Recomputed if reentrant else Net, loss=loss, precision="fp16")
+    twin = Twin(backend, build, loss=loss, precision="fp16")
     data = twin.world.data
     ours, theirs = built(plain_layers), [built(plain_layers) for _ in range(data.size)]
     state = twin.optimizer.state_dict()
