@@ -6,6 +6,8 @@ EDITABLE := $(addprefix -e ./,$(PACKAGES)) rich typer
 SUITE := -m pytest -n auto --maxprocesses 8 --dist worksteal tests --pyargs anyshard.testing.conformance
 # The oldest and the newest torch that the packages declare and that have been run.
 TORCH_VERSIONS ?= 2.11.0 2.16.0
+# Without cached bytecode, every rank of every test would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench test-torch-versions
 

@@ -8,6 +8,8 @@ import venv
 from pathlib import Path
 
 REPOSITORY = Path(__file__).parents[1]
+# Test dependencies that pytest or an engine would import if it found them.
+UNNEEDED = ("transformers", "hypothesis", "xdist", "anyio", "wandb", "tensorboard")
 
 
 class Environment:
@@ -17,10 +19,11 @@ class Environment:
         borrowed = folder / "borrowed"
         borrowed.mkdir()
         for path in Path(sysconfig.get_path("purelib")).iterdir():
-            if not any(word in path.name for word in ("anyshard", ".pth", *without)):
+            if not any(word in path.name for word in ("anyshard", ".pth", *UNNEEDED, *without)):
                 (borrowed / path.name).symlink_to(path)
         (site,) = folder.glob("lib/python*/site-packages")
-        (site / "borrowed.pth").write_text(f"{borrowed}\n")
+        # Importing torch is most of these tests' time, and a fifth of that is garbage collection.
+        (site / "borrowed.pth").write_text(f"{borrowed}\nimport gc; gc.set_threshold(100_000)\n")
 
     def run(self, *arguments, code=0):
         variables = {

@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from anyshard._kernel.declarations import Backend
-from anyshard._kernel.discovery import catalog, find_backend
+from anyshard._kernel.discovery import find_backend
 from anyshard._kernel.errors import UnsupportedError
 from anyshard.testing._ranks import RankError, run_ranks
 
@@ -59,11 +59,9 @@ def communicating(backend: Backend) -> bool:
 
 
 def slow_imports() -> list[str]:
-    """An engine may touch CUDA as it is imported, which a forked rank could not use."""
-    hooks = [backend.hooks for claims in catalog().claims.values() for _, backend in claims]
-    engines = [name for name in hooks if isinstance(name, str)] if DEVICE == "cpu" else []
-    ours = ["anyshard.testing.conformance.twin", "anyshard._files.checkpointer", __name__]
-    return ["pytest", "torch.distributed.optim", *ours, *engines]
+    # An engine may touch CUDA as it is imported, which a forked rank could not use.
+    engines = [f"{__package__}.preload"] if DEVICE == "cpu" else []
+    return [__name__, f"{__package__}.twin", "anyshard._files.checkpointer", *engines]
 
 
 def _run_case(module: str, name: str, arguments: dict[str, Any], lacking: str | None) -> None:

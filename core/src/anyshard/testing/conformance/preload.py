@@ -1,0 +1,13 @@
+"""Imported by the forkserver, so that no rank has to find and load the backends again."""
+
+from contextlib import suppress
+
+import torch.distributed.optim  # noqa: F401
+
+from anyshard._kernel.discovery import catalog, load_backend
+from anyshard._kernel.errors import BackendNotFoundError
+
+for name in catalog().claims:
+    # A broken backend fails its own cases, on the ranks.
+    with suppress(BackendNotFoundError):
+        load_backend(name)
