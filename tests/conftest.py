@@ -1,4 +1,5 @@
 import os
+from contextlib import suppress
 
 import pytest
 from hypothesis import settings
@@ -12,6 +13,11 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", HF_HUB_DISABLE_PROGRESS_BARS="1")
 
+# With more ranks than cores, gloo's socket thread preempts the holder of its lock and then spins.
+# Batch scheduling, which all ranks inherit, stops that.
+with suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
 # Whichever test starts the forkserver, it imports these once for all ranks.
 _ranks._PRELOAD += slow_imports()
 if DEVICE == "cpu":
@@ -19,7 +25,9 @@ if DEVICE == "cpu":
         "transformers.models.llama.modeling_llama",
         "transformers.models.gpt2.modeling_gpt2",
         "deepspeed.module_inject.auto_ep_layer",
-        "deepspeed.moe.ep_experts",
+        "deepspeed.module_inject.auto_ep_config",
+        "deepspeed.runtime.quantization.config",
+        "torch.distributed.tensor.experimental",
         "peft",
         "hypothesis",
     ]
