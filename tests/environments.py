@@ -45,7 +45,8 @@ class Environment:
 
     def install(self, *what):
         """Dependencies are resolved, and must all be found here."""
-        self.run("-m", "pip", "install", "--quiet", "--no-index", "--no-build-isolation", *what)
+        flags = ("--quiet", "--no-index", "--no-build-isolation", "--no-warn-conflicts")
+        self.run("-m", "pip", "install", *flags, *what)
 
     def script(self, text, *arguments):
         (self.folder / "script.py").write_text(textwrap.dedent(text))
