@@ -25,6 +25,8 @@ VERSION = 1
 RANK_FILE = re.compile(r"rank-\d{5,}\.safetensors")
 _BODY = b',"body":'
 _LARGEST = 1 << 56
+# Few enough for the processor's cache.
+_PIECES_AT_ONCE = 1 << 14
 
 Key: TypeAlias = tuple[str, ...]
 
@@ -169,7 +171,7 @@ def _interpret(body: Any) -> Manifest:
         )
         _expect(fits, f"the size {file.size!r} of {file.name} does not fit its checksums")
     tensors: dict[Key, Saved] = {}
-    by_ndim: dict[int, dict[Key, Saved]] = defaultdict(dict)
+    by_ndim: dict[int, list[Key]] = defaultdict(list)
     for entry in body["tensors"]:
         key, shape = tuple(entry["key"]), tuple(entry["shape"])
         if len(key) < 2 or key in tensors or not all(isinstance(part, str) for part in key):
@@ -179,18 +181,23 @@ def _interpret(body: Any) -> Manifest:
             raise ValueError(f"the shape {shape!r} of {label(key)!r} is absurd")
         rows = np.frombuffer(array.array("q", entry["pieces"]), dtype=np.int64)
         saved = Saved(Spec(shape, DTYPES[entry["dtype"]]), rows.reshape(-1, 2 + 2 * len(shape)))
-        tensors[key] = by_ndim[len(shape)][key] = saved
-    for ndim, alike in by_ndim.items():
-        _check_pieces(alike, ndim, np.array([file.size for file in files], dtype=np.int64))
+        tensors[key] = saved
+        by_ndim[len(shape)].append(key)
+    file_sizes = np.array([file.size for file in files], dtype=np.int64)
+    batch = 1 + _PIECES_AT_ONCE // (len(files) + 1)
+    for ndim, keys in by_ndim.items():
+        for start in range(0, len(keys), batch):
+            alike = {key: tensors[key] for key in keys[start : start + batch]}
+            _check_pieces(alike, ndim, file_sizes)
     total = sum(saved.spec.nbytes for saved in tensors.values())
     _expect(total <= sum(file.size for file in files), "its tensors are larger than its files")
     return Manifest(body["step"], block, files, tensors)
 
 
 def _check_pieces(tensors: dict[Key, Saved], ndim: int, file_sizes: NDArray[np.int64]) -> None:
-    """All at once: there may be a million of them."""
+    """By columns, since a manifest may have a million pieces."""
     keys, saved = list(tensors), list(tensors.values())
-    rows = np.concatenate([each.pieces for each in saved])
+    rows = np.asfortranarray(np.concatenate([each.pieces for each in saved]))
     tensor_of = np.repeat(np.arange(len(saved)), [len(each.pieces) for each in saved])
     shapes = np.array([each.spec.shape for each in saved], dtype=np.int64)
     itemsizes = np.array([each.spec.dtype.itemsize for each in saved])
