@@ -154,7 +154,7 @@ def test_a_manifest_with_any_bit_flipped_is_refused(position, bit):
 
 
 @pytest.mark.parametrize("faulty", range(5))
-def test_pieces_are_checked_in_every_batch(tmp_path, monkeypatch, faulty):
+def test_pieces_are_checked_in_every_batch(monkeypatch, faulty):
     monkeypatch.setattr(manifest, "_PIECES_AT_ONCE", 2)
     tensors = [
         {"key": ["m", str(i)], "dtype": "F32", "shape": [2], "pieces": [0, 0, 0, 2 - (i == faulty)]}
@@ -162,6 +162,5 @@ def test_pieces_are_checked_in_every_batch(tmp_path, monkeypatch, faulty):
     ]
     files = [{"name": manifest.rank_file(0), "size": 64, "xxh3": "0" * 16}]
     body = {"step": 1, "block_bytes": 64, "files": files, "tensors": tensors}
-    (tmp_path / manifest.NAME).write_bytes(manifest.seal(body))
     with pytest.raises(anyshard.CheckpointError, match=f"'m/{faulty}' overlap or leave a gap"):
-        manifest.read(tmp_path)
+        read(manifest.seal(body))

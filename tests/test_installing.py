@@ -109,7 +109,7 @@ def test_a_git_url_with_a_subdirectory(source, tmp_path):
 def test_the_metapackage_brings_every_backend_and_the_command(source, tmp_path):
     environment = Environment(tmp_path / "environment")
     environment.install(f"git+file://{source}")
-    train(environment, "ddp")
+    train(environment, "zero1")
     listed = environment.run(environment.folder / "bin" / "anyshard", "backends")
     assert [line.split()[:2] for line in listed.splitlines()[1:]] == [
         [name, "ok"] for name in sorted(BACKENDS)

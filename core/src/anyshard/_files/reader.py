@@ -57,6 +57,7 @@ class Reader:
 
     def plan(self, key: Key, region: Region | None = None) -> Wanted:
         saved = self.manifest.tensors[key]
+        # numpy is faster over many short rows when they are stored by column.
         shape, rows = saved.spec.shape, np.asfortranarray(saved.pieces)
         region = region or Region(shape, 0, shape)
         offsets, sizes = rows[:, 2 : 2 + len(shape)], rows[:, 2 + len(shape) :]
