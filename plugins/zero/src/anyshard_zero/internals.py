@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from anyshard.backend import Shard
+from anyshard_zero.startup import deepspeed
 
 
 class Partitions(ABC):
@@ -250,6 +252,22 @@ class Stage3(Partitions):
             and storage.data_ptr() != parameter.ds_tensor.untyped_storage().data_ptr()
             and storage.nbytes() <= parameter.ds_numel_aligned * tensor.itemsize
         )
+
+
+@contextmanager
+def numbered_from_zero() -> Iterator[None]:
+    """Stage 3 numbers parameters and modules by counters of the process, and ranks must agree.
+
+    A model on only some of the ranks would leave those counters unequal.
+    """
+    zero = deepspeed.runtime.zero
+    (modules,) = zero.parameter_offload.DeepSpeedZeRoOffload._register_deepspeed_module.__defaults__
+    before = zero.Init.param_id, modules[0]
+    zero.Init.param_id = modules[0] = 0
+    try:
+        yield
+    finally:
+        zero.Init.param_id, modules[0] = before
 
 
 def stage3_piece(flat: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:

@@ -37,7 +37,8 @@ class ZeroModule(nn.Module):
         }
         self._own_attributes = {name: set(vars(p)) for name, p in self._parameters_by_name.items()}
         if self._parameters_by_name:
-            self._start(plan, units)
+            with internals.numbered_from_zero():
+                self._start(plan, units)
 
     @staticmethod
     def _choose_units(plan: Plan) -> list[Unit]:

@@ -167,3 +167,5 @@ def test_a_model_on_some_of_the_ranks_involves_only_those(backend):
                 each.zero_grad()
         assert_close(facade.state_dict(), plain.state_dict(), "The state")
     anyshard.init().barrier()
+    # The ranks now have different pasts, which a model on all of them must not notice.
+    Twin(backend).train()
