@@ -34,7 +34,7 @@ PRIVATE = {
         "fp16_partitioned_groups_flat averaged_gradients sub_group_to_group_id _grad_acc_hooks",
         "deepspeed.optimizer.parameter_offload": "_register_deepspeed_module",
         "deepspeed.optimizer.parameter_offload.param_coordinator": "reset_step trace_prologue "
-        "is_record_trace record_module fetch_sub_module release_sub_module",
+        "is_record_trace is_complete_trace record_module fetch_sub_module release_sub_module",
     },
 }
 

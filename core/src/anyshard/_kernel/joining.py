@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from datetime import timedelta
 from typing import Any
 
@@ -24,7 +25,9 @@ def choose_device(wanted: str | torch.device | None) -> torch.device:
         return torch.device("cpu")
     index = device.index
     if index is None:
-        index = int(os.environ.get("LOCAL_RANK", 0))
+        # Without torchrun, a script that starts its own ranks has chosen with `set_device`.
+        chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        index = int(os.environ.get("LOCAL_RANK", chosen))
     if index >= torch.cuda.device_count():
         raise ConfigError(
             f"This rank needs GPU {index}, but the host has {torch.cuda.device_count()}. "
@@ -44,9 +47,24 @@ def start_group(device: torch.device, timeout: timedelta) -> None:
             )
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
         store = _fresh_namespace(store, rank, size)
+    elif "WORLD_SIZE" not in os.environ:
+        _warn_of_other_launchers()
     # gloo beside NCCL lets ranks agree on host values without waiting for the GPU.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+def _warn_of_other_launchers() -> None:
+    """Each task of mpirun or srun would train alone, and all would write the same files."""
+    for variable in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"):
+        if os.environ.get(variable, "1") != "1":
+            warnings.warn(
+                f"{variable} is {os.environ[variable]}, but WORLD_SIZE is not set, so this process "
+                "trains alone. Launch with torchrun, or make the process group before init(). "
+                "If the tasks are separate runs, set WORLD_SIZE=1.",
+                stacklevel=4,
+            )
+            return
 
 
 def _fresh_namespace(store: Any, rank: int, size: int) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from anyshard.backend import Shard
-from anyshard_zero.startup import deepspeed
+from anyshard_zero.startup import deepspeed, device_announced
 
 
 class Partitions(ABC):
@@ -231,7 +231,9 @@ class Stage3(Partitions):
         return list(self.engine.module.parameters())
 
     def begin_forward(self) -> None:
-        self._coordinator.reset_step()
+        # Until its trace is complete, DeepSpeed compares it across the ranks.
+        with nullcontext() if self._coordinator.is_complete_trace() else device_announced():
+            self._coordinator.reset_step()
 
     @torch.no_grad()
     def fetch(self, holder: nn.Module, *, forward: bool) -> None:

@@ -31,7 +31,7 @@ with ExitStack() as _importing:
         importlib.import_module(f"deepspeed.runtime.{_name}")
     get_accelerator()
 
-__all__ = ["deepspeed", "initialize", "partition", "require_device"]
+__all__ = ["deepspeed", "device_announced", "initialize", "partition", "require_device"]
 
 
 def require_device(device: torch.device) -> None:
@@ -40,6 +40,17 @@ def require_device(device: torch.device) -> None:
             f"DeepSpeed was imported for {chosen}, but the world is on {device.type}. "
             f"Set DS_ACCELERATOR={device.type} before starting Python."
         )
+
+
+@contextmanager
+def device_announced() -> Iterator[None]:
+    """DeepSpeed takes its device from a launcher's variables, which may be absent or disagree."""
+    index = str(torch.cuda.current_device() if get_accelerator().device_name() == "cuda" else 0)
+    with (
+        replaced(os.environ, "LOCAL_RANK", index),
+        replaced(os.environ, "OMPI_COMM_WORLD_LOCAL_RANK", index),
+    ):
+        yield
 
 
 @contextmanager
@@ -53,12 +64,11 @@ def confined_to(group: dist.ProcessGroup) -> Iterator[Any]:
         get_model_parallel_world_size=lambda: 1,
         get_model_parallel_rank=lambda: 0,
     )
-    index = torch.cuda.current_device() if get_accelerator().device_name() == "cuda" else 0
     barrier = functools.partial(deepspeed.comm.barrier, group=group)
     with (
         # Otherwise it probes for compilers and builds an operator that training does not use.
         shadowed(deepspeed.ops, "__compatible_ops__", {}),
-        replaced(os.environ, "LOCAL_RANK", str(index)),
+        device_announced(),
         shadowed(groups, "mpu", mpu),
         shadowed(deepspeed.comm, "barrier", barrier),
     ):

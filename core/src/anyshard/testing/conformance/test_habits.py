@@ -1,5 +1,8 @@
 """What people do in plain torch without a thought. Each is right, or says why it cannot be."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -208,3 +211,25 @@ def test_recomputing_does_not_move_buffers_twice(backend):
             squared_error(model, batch(step, size=16)).backward()
         twin.step()
     twin.check()
+
+
+@on_ranks(hooks="wrap")
+def test_torchrun_is_not_needed(backend):
+    mpirun = {"OMPI_COMM_WORLD_LOCAL_RANK": os.environ["LOCAL_RANK"]}
+    for name in [
+        "RANK",
+        "LOCAL_RANK",
+        "WORLD_SIZE",
+        "LOCAL_WORLD_SIZE",
+        "MASTER_ADDR",
+        "MASTER_PORT",
+    ]:
+        del os.environ[name]
+    # A process group that another launcher's script made, and then one plain process.
+    with mock.patch.dict(os.environ, mpirun):
+        assert anyshard.init().device.index in (None, torch.distributed.get_rank())
+        Twin(backend).train()
+    torch.distributed.destroy_process_group()
+    alone = Twin(backend)
+    assert alone.world.size == 1
+    alone.train()
