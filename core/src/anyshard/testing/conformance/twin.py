@@ -101,15 +101,25 @@ def assert_close(actual: Any, expected: Any, what: str, tolerance: float = TOLER
         for key, value in expected.items():
             assert_close(actual[key], value, f"{what}: {key}", tolerance)
     elif isinstance(expected, torch.Tensor):
+        actual, expected = actual.detach().cpu(), expected.detach().cpu()
+        atol = tolerance if expected.is_floating_point() else 0
+        rtol = atol if expected.ndim == 0 else 0
+        # The same test at a tenth of the cost; torch's is left to explain a difference.
+        if _kind(actual) == _kind(expected) and torch.allclose(actual, expected, rtol, atol):
+            return
         torch.testing.assert_close(
-            actual.detach().cpu(),
-            expected.detach().cpu(),
-            atol=tolerance,
-            rtol=tolerance if expected.ndim == 0 else 0,
+            actual,
+            expected,
+            atol=atol,
+            rtol=rtol,
             msg=lambda text: f"{what} is not what one process gives. {text}",
         )
     else:
         assert actual == expected, f"{what}: {actual!r} != {expected!r}"
+
+
+def _kind(tensor: torch.Tensor) -> tuple[object, ...]:
+    return type(tensor), tensor.shape, tensor.dtype, tensor.layout
 
 
 def named_state(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[str, Any]:
