@@ -13,8 +13,8 @@ from environments import REPOSITORY, Environment
 PACKAGES = ["core", "plugins/ddp", "plugins/fsdp1", "plugins/fsdp2", "plugins/zero"]
 
 TRAIN = """
-    import os, sys
-    import anyshard
+    import sys, tempfile
+    import anyshard, torch
 
     assert anyshard.__file__.startswith(sys.prefix)
 
@@ -23,7 +23,6 @@ TRAIN = """
         Twin(backend).train(1)
 
     def refusals():
-        import torch
         from torch.distributed.fsdp import fully_shard
         sharded = fully_shard(torch.nn.Linear(2, 2), mesh=anyshard.init().mesh("shard"))
         plain = torch.nn.Linear(1, 1)
@@ -33,16 +32,31 @@ TRAIN = """
             except anyshard.BackendNotFoundError as error:
                 print(error)
 
-    if __name__ == "__main__":
-        anyshard.wrap, anyshard.get_facade, anyshard.Checkpointer
-        assert not {"torch.distributed.fsdp", "deepspeed", "anyshard_ddp"} & sys.modules.keys()
-        from anyshard.testing import run_ranks
-        for backend in sys.argv[1:]:
-            if backend == "refusals":
-                run_ranks(refusals, 1)
-            else:
-                run_ranks(train, 1 if backend == "single" else 2, backend)
-                print("trained", backend)
+    def join(rank, size, store, work, *arguments):
+        store = torch.distributed.FileStore(store)
+        torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=size)
+        work(*arguments)
+        torch.distributed.barrier()
+
+    def on_forks(size, *job):
+        # The forkserver of `run_ranks` would import torch a second time.
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = (size, f"{folder}/store", *job)
+            torch.multiprocessing.start_processes(join, arguments, size, start_method="fork")
+
+    anyshard.wrap, anyshard.get_facade, anyshard.Checkpointer
+    assert not {"torch.distributed.fsdp", "deepspeed", "anyshard_ddp"} & sys.modules.keys()
+    # Imported once for all ranks: what torch's optimizers need, and the engine.
+    import torch._dynamo
+    from anyshard._kernel.discovery import load_backend
+
+    for backend in sys.argv[1:]:
+        if backend == "refusals":
+            on_forks(1, refusals)
+        else:
+            load_backend(backend)
+            on_forks(2, train, backend)
+            print("trained", backend)
 """
 
 
