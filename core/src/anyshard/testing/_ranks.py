@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import faulthandler
-import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -12,20 +10,17 @@ import signal
 import socket
 import sys
 import tempfile
-import threading
 import time
-import traceback
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
-from datetime import timedelta
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from anyshard._kernel.config import is_number, require, require_count
 from anyshard._kernel.errors import AnyshardError, ConfigError
+from anyshard.testing._rank_process import Order, serve
 
 T = TypeVar("T")
 
@@ -37,7 +32,7 @@ _PRELOAD = [
     "torch.distributed.tensor",
     "anyshard._wrap",
     "anyshard._kernel.optimizer",
-    __name__,
+    serve.__module__,
 ]
 # After one rank fails, the others get this long to say whether they were the cause.
 _GRACE_SECONDS = 0.5
@@ -64,38 +59,103 @@ def run_ranks(
     require_count("world_size", world_size)
     require(is_number(timeout) and timeout > 0, "timeout", "seconds above 0", timeout)
     require(device in ("cpu", "cuda"), "device", "'cpu' or 'cuda'", device)
+    job = pickled_job(fn, args)
+    with closing(Ranks(world_size, preload)) as ranks:
+        return ranks.run(job, timeout=timeout, device=device, init=init, last=True)
+
+
+def pickled_job(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
     try:
-        job = pickle.dumps((fn, args))
+        return pickle.dumps((fn, args))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise ConfigError(
             f"run_ranks needs a function defined at the top of a module, and arguments that "
             f"can be pickled: {error}"
         ) from error
-    context = multiprocessing.get_context("forkserver")
-    _PRELOAD.extend(name for name in preload if name not in _PRELOAD)
-    context.set_forkserver_preload(_PRELOAD)
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="anyshard-ranks-")))
-        store = _loopback_store()
-        environment = _environment(world_size, store.port, device)
-        processes = []
-        for rank in range(world_size):
-            mine = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            arguments = (job, mine, folder / str(rank), device if init else None, timeout)
-            process = context.Process(target=_rank_main, args=arguments)
-            process.start()
-            stack.callback(_end, process)
-            processes.append(process)
-        failure = _supervise(processes, folder, timeout)
-        outputs = [_read(folder / f"{rank}.log") for rank in range(world_size)]
-        if failure is not None:
-            shown = (
-                f"\n--- output of rank {r} ---\n{o[-6000:]}" for r, o in enumerate(outputs) if o
-            )
-            raise RankError(failure + "".join(shown))
-        sys.stdout.write("".join(outputs))
-        results = (folder / f"{rank}.result" for rank in range(world_size))
-        return [pickle.loads(path.read_bytes()) for path in results]
+
+
+class Ranks:
+    """Processes that run jobs, each in a new process group, until one fails or is the last."""
+
+    def __init__(self, size: int, preload: Iterable[str]) -> None:
+        context = multiprocessing.get_context("forkserver")
+        _PRELOAD.extend(name for name in preload if name not in _PRELOAD)
+        context.set_forkserver_preload(_PRELOAD)
+        self._processes: list[Any] = []
+        self._pipes: list[Any] = []
+        with ExitStack() as stack:
+            for _ in range(size):
+                # Both ends stay open here, so that only a live rank makes ours readable.
+                ours, theirs = map(stack.enter_context, context.Pipe())
+                process = context.Process(target=serve, args=(theirs,))
+                process.start()
+                stack.callback(_end, process)
+                self._processes.append(process)
+                self._pipes.append(ours)
+            self.close = stack.pop_all().close
+
+    def run(self, job: bytes, *, timeout: float, device: str, init: bool, last: bool) -> list[Any]:
+        size = len(self._processes)
+        with tempfile.TemporaryDirectory(prefix="anyshard-ranks-") as name, ExitStack() as unless:
+            unless.callback(self.close)
+            stems, store = [Path(name, str(rank)) for rank in range(size)], _loopback_store()
+            environment = _environment(size, store.port, device)
+            for rank, (pipe, stem) in enumerate(zip(self._pipes, stems, strict=True)):
+                mine = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+                order = Order(job, mine, os.getcwd(), device if init else None, timeout, last)
+                stem.with_suffix(".order").write_bytes(pickle.dumps(order))
+                pipe.send(stem)
+            self._wait(timeout)
+            failure = self._failures(stems) or self._overdue(timeout)
+            outputs = [_read(stem.with_suffix(".log")) for stem in stems]
+            if failure:
+                shown = (
+                    f"\n--- output of rank {r} ---\n{o[-6000:]}" for r, o in enumerate(outputs) if o
+                )
+                raise RankError(failure + "".join(shown))
+            sys.stdout.write("".join(outputs))
+            if not last:
+                for pipe in self._pipes:
+                    pipe.recv()
+                unless.pop_all()
+            return [pickle.loads(stem.with_suffix(".result").read_bytes()) for stem in stems]
+
+    def _busy(self) -> list[int]:
+        return [
+            rank
+            for rank, process in enumerate(self._processes)
+            if process.exitcode is None and not self._pipes[rank].poll()
+        ]
+
+    def _wait(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while (busy := self._busy()) and time.monotonic() < deadline:
+            if any(process.exitcode for process in self._processes):
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            signs = [sign for r in busy for sign in (self._processes[r].sentinel, self._pipes[r])]
+            multiprocessing.connection.wait(signs, deadline - time.monotonic())
+
+    def _failures(self, stems: list[Path]) -> str:
+        """The likeliest cause comes first: a death, then the earliest exception."""
+        reports = []
+        for rank, (process, stem) in enumerate(zip(self._processes, stems, strict=True)):
+            error, code = stem.with_suffix(".error"), process.exitcode
+            if error.exists():
+                reports.append((error.stat().st_mtime_ns, f"rank {rank} failed:\n{_read(error)}"))
+            elif code is not None and (code or not stem.with_suffix(".result").exists()):
+                how = signal.Signals(-code).name if code < 0 else f"exit code {code}"
+                reports.append((0, f"rank {rank} died with {how}.\n"))
+        return "\n".join(report for _, report in sorted(reports))
+
+    def _overdue(self, timeout: float) -> str:
+        """Has the ranks that are still busy write their stacks to their logs."""
+        if not (late := self._busy()):
+            return ""
+        for rank in late:
+            with suppress(ProcessLookupError):
+                os.kill(self._processes[rank].pid, signal.SIGUSR1)
+        time.sleep(0.2)
+        return f"{', '.join(f'rank {r}' for r in late)} timed out after {timeout:g} s."
 
 
 def _loopback_store() -> Any:
@@ -126,33 +186,6 @@ def _environment(world_size: int, port: int, device: str) -> dict[str, str]:
     }
 
 
-def _supervise(processes: list[Any], folder: Path, timeout: float) -> str | None:
-    """Wait for the ranks; describe what went wrong, if anything did."""
-    deadline, failed = time.monotonic() + timeout, False
-    while (running := [p for p in processes if p.exitcode is None]) and time.monotonic() < deadline:
-        multiprocessing.connection.wait([p.sentinel for p in running], deadline - time.monotonic())
-        if not failed and any(p.exitcode for p in processes):
-            deadline, failed = min(deadline, time.monotonic() + _GRACE_SECONDS), True
-    reports = []
-    for rank, process in enumerate(processes):
-        error, code = folder / f"{rank}.error", process.exitcode
-        if error.exists():
-            reports.append((error.stat().st_mtime_ns, f"rank {rank} failed:\n{_read(error)}"))
-        elif code is not None and (code or not (folder / f"{rank}.result").exists()):
-            how = signal.Signals(-code).name if code < 0 else f"exit code {code}"
-            reports.append((0, f"rank {rank} died with {how}.\n"))
-    if reports:
-        return "\n".join(report for _, report in sorted(reports))
-    late = [rank for rank, process in enumerate(processes) if process.exitcode is None]
-    for rank in late:
-        with suppress(ProcessLookupError):
-            os.kill(processes[rank].pid, signal.SIGUSR1)
-    if late:
-        time.sleep(0.2)
-        return f"{', '.join(f'rank {r}' for r in late)} timed out after {timeout:g} s."
-    return None
-
-
 def _end(process: Any) -> None:
     """A rank leads a process group, so this also ends its data-loader workers."""
     with suppress(ProcessLookupError, PermissionError):
@@ -163,54 +196,3 @@ def _end(process: Any) -> None:
 
 def _read(path: Path) -> str:
     return path.read_text(errors="replace") if path.exists() else ""
-
-
-def _rank_main(
-    job: bytes, environment: dict[str, str], stem: Path, device: str | None, timeout: float
-) -> None:
-    os.setpgid(0, 0)
-    # A collection would otherwise copy every page that is shared with the forkserver.
-    gc.freeze()
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    with open(stem.with_suffix(".log"), "wb") as log:
-        for descriptor in (1, 2):
-            os.dup2(log.fileno(), descriptor)
-    faulthandler.enable(2)
-    faulthandler.register(signal.SIGUSR1, 2)
-    os.environ.clear()
-    os.environ.update(environment)
-    multiprocessing.set_start_method(None, force=True)
-    torch.set_num_threads(1)
-    code = 1
-    try:
-        fn, args = pickle.loads(job)
-        if device is not None:
-            _join(device, timeout)
-        result = pickle.dumps(fn(*args))
-        for thread in threading.enumerate():
-            if not thread.daemon and thread is not threading.current_thread():
-                thread.join()
-        stem.with_suffix(".result").write_bytes(result)
-        code = 0
-    except BaseException:
-        stem.with_suffix(".error").write_text(traceback.format_exc())
-    finally:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(code)
-
-
-def _join(device: str, timeout: float) -> None:
-    if device == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
-    # A rank that returns at once must not close a connection that another is still opening.
-    dist.all_reduce(torch.zeros(1))
-
-
-def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    if parent is not None:
-        parent.join()
-        os.killpg(0, signal.SIGKILL)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import pytest
 
 from anyshard._kernel.discovery import catalog, find_backend
@@ -22,11 +24,13 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """A case that applies to none of the chosen backends is not a skipped one."""
+    """Puts each backend's cases together, so that they can share ranks.
 
-    def is_empty(item: pytest.Item) -> bool:
-        parameters = getattr(getattr(item, "callspec", None), "params", {})
-        ours = hasattr(getattr(item, "function", None), "applies")
-        return ours and not isinstance(parameters.get("backend", ""), str)
+    A case that applies to none of the chosen backends is dropped: it is not a skipped one.
+    """
 
-    items[:] = [item for item in items if not is_empty(item)]
+    def backend_of(item: Any) -> Any:
+        ours = hasattr(getattr(item, "function", None), "applies") and hasattr(item, "callspec")
+        return item.callspec.params.get("backend", "") if ours else ""
+
+    items[:] = sorted((item for item in items if isinstance(backend_of(item), str)), key=backend_of)

@@ -7,15 +7,18 @@ import importlib
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import pytest
+import torch
 
 from anyshard._kernel.declarations import Backend
 from anyshard._kernel.discovery import find_backend
 from anyshard._kernel.errors import UnsupportedError
-from anyshard.testing._ranks import RankError, run_ranks
+from anyshard._kernel.world import active_world
+from anyshard.testing._ranks import RankError
+from anyshard.testing.conformance.kept_ranks import KeptRanks
 
 DEVICE = os.environ.get("ANYSHARD_TEST_DEVICE", "cpu")
 Case = Callable[..., None]
@@ -43,7 +46,7 @@ def on_ranks(
             lacks = backend is not None and needs in backend.lacks
             call = (case.__module__, case.__name__, arguments, needs if lacks else None)
             try:
-                run_ranks(_run_case, count, *call, device=DEVICE, preload=slow_imports())
+                _kept_ranks().run(name, count, _run_case, *call)
             except RankError as error:
                 hint = f"Look at these hooks of the backend {name!r}: {hooks}.\n" if hooks else ""
                 raise pytest.fail.Exception(f"{hint}{error}", pytrace=False) from None
@@ -64,14 +67,21 @@ def slow_imports() -> list[str]:
     return [__name__, f"{__package__}.twin", "anyshard._files.checkpointer", *engines]
 
 
+@functools.cache
+def _kept_ranks() -> KeptRanks:
+    return KeptRanks(slow_imports(), DEVICE)
+
+
 def _run_case(module: str, name: str, arguments: dict[str, Any], lacking: str | None) -> None:
     case = getattr(importlib.import_module(module), name).__wrapped__
-    warnings.filterwarnings("ignore", ".*no effect on the backend")
-    if lacking is None:
+    outcome = nullcontext() if lacking is None else pytest.raises(UnsupportedError, match=lacking)
+    with warnings.catch_warnings(), outcome:
+        warnings.filterwarnings("ignore", ".*no effect on the backend")
         case(**arguments)
-    else:
-        with pytest.raises(UnsupportedError, match=lacking):
-            case(**arguments)
+    if (world := active_world()) is not None:
+        world.close()
+    # Past its limit of recompilations, torch would run later cases uncompiled.
+    torch.compiler.reset()
 
 
 @contextmanager

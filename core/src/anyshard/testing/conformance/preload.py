@@ -2,7 +2,8 @@
 
 from contextlib import suppress
 
-import torch.distributed.optim  # noqa: F401
+import torch.distributed.optim
+import torch.distributed.pipelining  # noqa: F401
 
 from anyshard._kernel.discovery import catalog, load_backend
 from anyshard._kernel.errors import BackendNotFoundError
