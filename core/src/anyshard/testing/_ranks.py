@@ -96,8 +96,8 @@ class Ranks:
 
     def run(self, job: bytes, *, timeout: float, device: str, init: bool, last: bool) -> list[Any]:
         size = len(self._processes)
-        with tempfile.TemporaryDirectory(prefix="anyshard-ranks-") as name, ExitStack() as unless:
-            unless.callback(self.close)
+        with tempfile.TemporaryDirectory(prefix="anyshard-ranks-") as name, ExitStack() as ending:
+            ending.callback(self.close)
             stems, store = [Path(name, str(rank)) for rank in range(size)], _loopback_store()
             environment = _environment(size, store.port, device)
             for rank, (pipe, stem) in enumerate(zip(self._pipes, stems, strict=True)):
@@ -105,8 +105,8 @@ class Ranks:
                 order = Order(job, mine, os.getcwd(), device if init else None, timeout, last)
                 stem.with_suffix(".order").write_bytes(pickle.dumps(order))
                 pipe.send(stem)
-            self._wait(timeout)
-            failure = self._failures(stems) or self._overdue(timeout)
+            late = self._wait(timeout)
+            failure = self._failures(stems) or self._overdue(late, timeout)
             outputs = [_read(stem.with_suffix(".log")) for stem in stems]
             if failure:
                 shown = (
@@ -117,7 +117,7 @@ class Ranks:
             if not last:
                 for pipe in self._pipes:
                     pipe.recv()
-                unless.pop_all()
+                ending.pop_all()
             return [pickle.loads(stem.with_suffix(".result").read_bytes()) for stem in stems]
 
     def _busy(self) -> list[int]:
@@ -127,13 +127,15 @@ class Ranks:
             if process.exitcode is None and not self._pipes[rank].poll()
         ]
 
-    def _wait(self, timeout: float) -> None:
+    def _wait(self, timeout: float) -> list[int]:
+        """Gives the ranks that were still busy at the deadline."""
         deadline = time.monotonic() + timeout
         while (busy := self._busy()) and time.monotonic() < deadline:
             if any(process.exitcode for process in self._processes):
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
             signs = [sign for r in busy for sign in (self._processes[r].sentinel, self._pipes[r])]
             multiprocessing.connection.wait(signs, deadline - time.monotonic())
+        return busy
 
     def _failures(self, stems: list[Path]) -> str:
         """The likeliest cause comes first: a death, then the earliest exception."""
@@ -147,9 +149,9 @@ class Ranks:
                 reports.append((0, f"rank {rank} died with {how}.\n"))
         return "\n".join(report for _, report in sorted(reports))
 
-    def _overdue(self, timeout: float) -> str:
-        """Has the ranks that are still busy write their stacks to their logs."""
-        if not (late := self._busy()):
+    def _overdue(self, late: list[int], timeout: float) -> str:
+        """Also has those ranks write their stacks to their logs."""
+        if not late:
             return ""
         for rank in late:
             with suppress(ProcessLookupError):
