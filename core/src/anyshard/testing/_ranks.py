@@ -34,6 +34,7 @@ _PRELOAD = [
     "anyshard._kernel.optimizer",
     serve.__module__,
 ]
+TIMEOUT_SECONDS = 120.0
 # After one rank fails, the others get this long to say whether they were the cause.
 _GRACE_SECONDS = 0.5
 
@@ -46,7 +47,7 @@ def run_ranks(
     fn: Callable[..., T],
     world_size: int,
     *args: Any,
-    timeout: float = 120.0,
+    timeout: float = TIMEOUT_SECONDS,
     device: str = "cpu",
     init: bool = True,
     preload: Iterable[str] = (),

@@ -6,9 +6,7 @@ import atexit
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from anyshard.testing._ranks import RankError, Ranks, pickled_job
-
-_TIMEOUT = 120.0
+from anyshard.testing._ranks import TIMEOUT_SECONDS, RankError, Ranks, pickled_job
 
 
 class KeptRanks:
@@ -30,7 +28,7 @@ class KeptRanks:
         # An idle rank would hold on to its GPU's memory.
         last = self._device != "cpu"
         try:
-            ranks.run(job, timeout=_TIMEOUT, device=self._device, init=True, last=last)
+            ranks.run(job, timeout=TIMEOUT_SECONDS, device=self._device, init=True, last=last)
         except RankError as error:
             if not used:
                 raise

@@ -104,7 +104,7 @@ def assert_close(actual: Any, expected: Any, what: str, tolerance: float = TOLER
         actual, expected = actual.detach().cpu(), expected.detach().cpu()
         atol = tolerance if expected.is_floating_point() else 0
         rtol = atol if expected.ndim == 0 else 0
-        # The same test at a tenth of the cost; torch's is left to explain a difference.
+        # The same test, but cheaper; `assert_close` is left to explain a difference.
         if _kind(actual) == _kind(expected) and torch.allclose(actual, expected, rtol, atol):
             return
         torch.testing.assert_close(
