@@ -1,3 +1,6 @@
+"""Torch is imported inside the hooks, so that xdist's controller starts the workers at once."""
+
+import gc
 import os
 from contextlib import suppress
 
@@ -5,9 +8,6 @@ import pytest
 from hypothesis import settings
 
 import anyshard
-from anyshard._kernel.world import active_world
-from anyshard.testing import _ranks
-from anyshard.testing.conformance.harness import DEVICE, slow_imports
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -18,19 +18,39 @@ os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", HF_HUB_DISABLE_P
 with suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
-# Whichever test starts the forkserver, it imports these once for all ranks.
-_ranks._PRELOAD += slow_imports()
-if DEVICE == "cpu":
-    _ranks._PRELOAD += [
-        "transformers.models.llama.modeling_llama",
-        "transformers.models.gpt2.modeling_gpt2",
-        "deepspeed.module_inject.auto_ep_layer",
-        "deepspeed.module_inject.auto_ep_config",
-        "deepspeed.runtime.quantization.config",
-        "torch.distributed.tensor.experimental",
-        "peft",
-        "hypothesis",
-    ]
+SLOW_IMPORTS = [
+    *(
+        f"transformers.models.{family}.modeling_{family}"
+        for family in ("llama", "gpt2", "mixtral", "bert", "t5")
+    ),
+    "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.module_inject.auto_ep_config",
+    "deepspeed.runtime.quantization.config",
+    "torch.distributed.tensor.experimental",
+    "torch._dynamo.backends.common",
+    "torch._inductor.pattern_matcher",
+    "peft",
+    "hypothesis",
+]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the tests import stays for good, so the garbage collector need never visit it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_finish():
+    """Whichever test starts the forkserver, it imports these once for all ranks."""
+    from anyshard.testing import _ranks
+    from anyshard.testing.conformance.harness import DEVICE, slow_imports
+
+    _ranks._PRELOAD += slow_imports() + (SLOW_IMPORTS if DEVICE == "cpu" else [])
 
 
 @pytest.fixture
@@ -42,6 +62,8 @@ def world():
 
 @pytest.fixture(autouse=True)
 def _no_world_leaks():
+    from anyshard._kernel.world import active_world
+
     yield
     if (left := active_world()) is not None:
         left.close()

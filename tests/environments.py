@@ -11,6 +11,9 @@ REPOSITORY = Path(__file__).parents[1]
 # Test dependencies that pytest or an engine would import if it found them.
 UNNEEDED = ("transformers", "hypothesis", "xdist", "anyio", "wandb", "tensorboard")
 
+# Importing torch and exiting is most of these tests' time, and garbage collection much of that.
+LESS_COLLECTION = "import atexit, gc; gc.set_threshold(1_000_000); atexit.register(gc.freeze)"
+
 
 class Environment:
     def __init__(self, folder, without=()):
@@ -22,8 +25,7 @@ class Environment:
             if not any(word in path.name for word in ("anyshard", ".pth", *UNNEEDED, *without)):
                 (borrowed / path.name).symlink_to(path)
         (site,) = folder.glob("lib/python*/site-packages")
-        # Importing torch is most of these tests' time, and a fifth of that is garbage collection.
-        (site / "borrowed.pth").write_text(f"{borrowed}\nimport gc; gc.set_threshold(100_000)\n")
+        (site / "borrowed.pth").write_text(f"{borrowed}\n{LESS_COLLECTION}\n")
 
     def run(self, *arguments, code=0):
         variables = {

@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -17,6 +18,17 @@ def identify(offset):
 
 def test_results_come_in_rank_order():
     assert run_ranks(identify, 3, 10) == [(rank, "127.0.0.1") for rank in (10, 11, 12)]
+
+
+def collects_garbage():
+    return gc.isenabled()
+
+
+def test_only_the_forkserver_goes_without_garbage_collection():
+    import anyshard.testing._pause_collection  # noqa: F401
+
+    assert gc.isenabled()
+    assert run_ranks(collects_garbage, 1, init=False) == [True]
 
 
 def misbehave(how, folder):

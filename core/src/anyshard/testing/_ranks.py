@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 # Imported once, by the forkserver, so that a rank starts in a tenth of a second.
 _PRELOAD = [
+    "anyshard.testing._pause_collection",
     "torch",
     "torch._dynamo",
     "torch.distributed.fsdp",

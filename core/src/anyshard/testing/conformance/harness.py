@@ -64,7 +64,8 @@ def communicating(backend: Backend) -> bool:
 def slow_imports() -> list[str]:
     # An engine may touch CUDA as it is imported, which a forked rank could not use.
     engines = [f"{__package__}.preload"] if DEVICE == "cpu" else []
-    return [__name__, f"{__package__}.twin", "anyshard._files.checkpointer", *engines]
+    files = [f"anyshard._files.{name}" for name in ("checkpointer", "exporting", "weights")]
+    return [__name__, f"{__package__}.twin", *files, *engines]
 
 
 @functools.cache

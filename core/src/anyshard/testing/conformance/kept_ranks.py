@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import atexit
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from anyshard.testing._ranks import TIMEOUT_SECONDS, RankError, Ranks, pickled_job
+
+T = TypeVar("T")
 
 
 class KeptRanks:
@@ -19,7 +21,7 @@ class KeptRanks:
         # Before multiprocessing's own handler, which would wait for them.
         atexit.register(self.close)
 
-    def run(self, backend: str | None, size: int, fn: Callable[..., None], *args: Any) -> None:
+    def run(self, backend: str | None, size: int, fn: Callable[..., T], *args: Any) -> list[T]:
         if backend != self._backend:
             self.close()
         self._backend, job = backend, pickled_job(fn, args)
@@ -28,7 +30,9 @@ class KeptRanks:
         # An idle rank would hold on to its GPU's memory.
         last = self._device != "cpu"
         try:
-            ranks.run(job, timeout=TIMEOUT_SECONDS, device=self._device, init=True, last=last)
+            results = ranks.run(
+                job, timeout=TIMEOUT_SECONDS, device=self._device, init=True, last=last
+            )
         except RankError as error:
             if not used:
                 raise
@@ -38,6 +42,7 @@ class KeptRanks:
             ) from None
         if not last:
             self._idle[size] = ranks
+        return results
 
     def close(self) -> None:
         while self._idle:

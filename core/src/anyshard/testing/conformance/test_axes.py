@@ -1,11 +1,12 @@
-"""The world's further axes. A backend that lacks one must refuse it."""
+"""The world's further axes. A backend that lacks one must refuse it.
+
+The cases import torch's parallel packages themselves: those take seconds, and only ranks need them.
+"""
 
 from collections import OrderedDict
 
 import torch
 from torch import nn
-from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 import anyshard
 from anyshard.testing.conformance.harness import communicating, on_ranks
@@ -18,12 +19,16 @@ def mlp():
 
 @on_ranks(hooks="wrap, shards", needs="tensor_plan", applies=communicating)
 def test_a_tensor_plan_equals_one_process(backend):
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
     anyshard.init(tensor=2)
     Twin(backend, mlp, tensor_plan={"up": ColwiseParallel(), "down": RowwiseParallel()}).train()
 
 
 @on_ranks(hooks="wrap, gradients", needs="pipeline", applies=communicating)
 def test_the_norm_spans_pipeline_stages(backend):
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
     world, plain = anyshard.init(pipeline=2), built(mlp)
     model = anyshard.wrap(built(mlp)[2:] if world.rank else built(mlp)[:2], backend)
     stage = PipelineStage(model, world.rank, 2, world.device)
