@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import atexit
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 from anyshard.testing._ranks import TIMEOUT_SECONDS, RankError, Ranks, pickled_job
-
-T = TypeVar("T")
 
 
 class KeptRanks:
@@ -21,7 +19,7 @@ class KeptRanks:
         # Before multiprocessing's own handler, which would wait for them.
         atexit.register(self.close)
 
-    def run(self, backend: str | None, size: int, fn: Callable[..., T], *args: Any) -> list[T]:
+    def run(self, backend: str | None, size: int, fn: Callable[..., None], *args: Any) -> None:
         if backend != self._backend:
             self.close()
         self._backend, job = backend, pickled_job(fn, args)
@@ -30,9 +28,7 @@ class KeptRanks:
         # An idle rank would hold on to its GPU's memory.
         last = self._device != "cpu"
         try:
-            results = ranks.run(
-                job, timeout=TIMEOUT_SECONDS, device=self._device, init=True, last=last
-            )
+            ranks.run(job, timeout=TIMEOUT_SECONDS, device=self._device, init=True, last=last)
         except RankError as error:
             if not used:
                 raise
@@ -42,7 +38,6 @@ class KeptRanks:
             ) from None
         if not last:
             self._idle[size] = ranks
-        return results
 
     def close(self) -> None:
         while self._idle:
