@@ -1,6 +1,7 @@
 """A checkpoint directory as people treat it: rewound, shared, and with other things in it."""
 
 import os
+import time
 from collections import defaultdict
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import anyshard
+from anyshard._files import tensor_file
 from anyshard.testing.conformance.harness import on_ranks
 from test_durability import flip
 
@@ -68,9 +70,32 @@ def test_every_rank_may_save_and_export_a_plain_model_to_one_place(tmp_path):
         anyshard.init().barrier()
         checkpointer.save(step, blocking=step % 2 == 0)
         anyshard.export(nn.Linear(2, 2), tmp_path / f"export-{step // 2}")
-        checkpointer.wait()
-    anyshard.init().barrier()
-    assert checkpointer.load() == 29
+        assert checkpointer.load() == step
+
+
+def inodes(folder):
+    return {path.name: path.stat().st_ino for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("size", ["1GB", 64])
+def test_a_plain_models_export_leaves_an_equal_one_in_place_for_its_readers(size, tmp_path):
+    model, fresh = nn.Linear(8, 8), nn.Linear(8, 8)
+    before = inodes(anyshard.export(model, tmp_path, max_shard_size=size))
+    assert inodes(anyshard.export(model, tmp_path, max_shard_size=size)) == before
+
+    (tmp_path / "model-00009-of-00009.safetensors").touch()
+    assert inodes(anyshard.export(model, tmp_path, max_shard_size=size)).keys() == before.keys()
+    model.bias.data[-1] += 1
+    anyshard.load_weights(fresh, anyshard.export(model, tmp_path, max_shard_size=size))
+    assert torch.equal(fresh.bias, model.bias)
+
+
+def test_a_plain_models_load_waits_for_another_ranks_save(tmp_path, monkeypatch):
+    write = tensor_file.write
+    monkeypatch.setattr(tensor_file, "write", lambda *args: time.sleep(0.3) or write(*args))
+    (other := checkpointer_in(tmp_path)).save(1, blocking=False)
+    assert checkpointer_in(tmp_path).load() == 1
+    other.wait()
 
 
 class Progress:

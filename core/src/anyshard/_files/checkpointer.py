@@ -8,7 +8,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, final
 
@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from anyshard._files import manifest
 from anyshard._files.contents import Contents, Piece
-from anyshard._files.disk import as_path
+from anyshard._files.disk import as_path, locked
 from anyshard._files.folders import Series, is_checkpoint
 from anyshard._files.manifest import DamagedError, Key
 from anyshard._files.reader import Reader
@@ -119,6 +119,11 @@ class Checkpointer:
         call, peers = f"load({'' if step is None else step})", self._contents.peers()
         peers.roll_call(call)
         self._finish_pending()
+        # With plain models, another rank may be replacing or pruning the step that this one reads.
+        with locked(self._series.directory, reading=True) if peers.size == 1 else nullcontext():
+            return self._load(call, peers, step)
+
+    def _load(self, call: str, peers: Peers, step: int | None) -> int | None:
         folders, self._has_looked_ahead = self._list(call, peers), False
         if step is not None:
             if step not in folders:

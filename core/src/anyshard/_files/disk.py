@@ -21,13 +21,13 @@ def as_path(value: Any, setting: str) -> Path:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Take turns with other processes, where the file system has locks."""
+def locked(folder: Path, *, reading: bool = False) -> Iterator[None]:
+    """Take turns with other processes, where the file system has locks. Readers share a turn."""
     with ExitStack() as stack:
         with suppress(OSError):
             descriptor = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            fcntl.flock(descriptor, fcntl.LOCK_SH if reading else fcntl.LOCK_EX)
             # Closing is not enough if a loader's worker has been forked meanwhile.
             stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
         yield

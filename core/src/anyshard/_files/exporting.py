@@ -103,7 +103,9 @@ def _export(
     def write() -> None:
         try:
             if peers.rank == 0:
-                hub_layout.write(path, stem, specs, tensors, files, limit)
+                hub_layout.write(
+                    path, stem, specs, tensors, files, limit, keep_equal=peers.size == 1
+                )
         except CollectiveError:
             raise
         except Exception:

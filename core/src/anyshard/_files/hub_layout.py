@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import json
 import os
 import re
@@ -41,8 +42,13 @@ def write(
     tensors: Iterator[torch.Tensor],
     files: dict[str, str],
     max_bytes: float,
+    *,
+    keep_equal: bool = False,
 ) -> None:
-    """`tensors` come in the order of `specs`. Other files in `directory` are left alone."""
+    """`tensors` come in the order of `specs`. Other files in `directory` are left alone.
+
+    With `keep_equal`, so is an export of the same bytes, which another rank may be reading.
+    """
     fresh = not directory.exists()
     # Inside a directory that exists, which may be a mount point; beside one that does not.
     home = directory.absolute().parent if fresh else directory
@@ -56,7 +62,7 @@ def write(
         with locked(directory.absolute().parent):
             if fresh and not directory.exists():
                 staging.rename(directory)
-            else:
+            elif not (keep_equal and _is_equal(staging, directory, stem)):
                 _swap_in(staging, directory, stem, entry)
         sync_folder(home)
     finally:
@@ -102,11 +108,25 @@ def _checked(key: str, tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def _replaced(directory: Path, stem: str, new: list[str]) -> list[str]:
+    weights = re.compile(rf"{stem}(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+    return [name for name in os.listdir(directory) if weights.fullmatch(name) or name in new]
+
+
+def _is_equal(staging: Path, directory: Path, stem: str) -> bool:
+    new = os.listdir(staging)
+    return set(_replaced(directory, stem, new)) == set(new) and all(
+        # A link is replaced, since what it points to may change or go.
+        not (directory / name).is_symlink()
+        and filecmp.cmp(staging / name, directory / name, shallow=False)
+        for name in new
+    )
+
+
 def _swap_in(staging: Path, directory: Path, stem: str, entry: str) -> None:
     """The old entry file goes first and the new one comes last, so no loader ever sees a mix."""
     new = sorted(os.listdir(staging), key=lambda name: name == entry)
-    weights = re.compile(rf"{stem}(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-    old = [name for name in os.listdir(directory) if weights.fullmatch(name) or name in new]
+    old = _replaced(directory, stem, new)
     old.sort(key=lambda name: name not in (f"{stem}.safetensors", f"{stem}.safetensors.index.json"))
     # If the process is killed now, the earlier export is in this folder.
     previous = directory / f".previous-export.{os.urandom(4).hex()}"
