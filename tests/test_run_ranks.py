@@ -3,9 +3,11 @@ import os
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import anyshard
@@ -29,6 +31,19 @@ def test_only_the_forkserver_goes_without_garbage_collection():
 
     assert gc.isenabled()
     assert run_ranks(collects_garbage, 1, init=False) == [True]
+
+
+def frees_a_cycle_after_forking():
+    model = torch.nn.Linear(1, 1)
+    model.cycle, reference = [model], weakref.ref(model)
+    list(torch.utils.data.DataLoader([0], num_workers=1, multiprocessing_context="fork"))
+    del model
+    gc.collect()
+    return reference() is None
+
+
+def test_a_rank_that_forks_a_worker_still_frees_its_models():
+    assert run_ranks(frees_a_cycle_after_forking, 1, init=False) == [True]
 
 
 def misbehave(how, folder):
