@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from contextlib import suppress
 
 import pytest
@@ -43,6 +44,18 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("simulated") and "simulated_gpu.devices" not in sys.modules:
+        pytest.skip("needs the simulated GPU")
+    if item.get_closest_marker("gpu") and os.environ.get("ANYSHARD_TEST_DEVICE") != "cuda":
+        pytest.skip("needs a GPU: see `make test-gpu` and `make test-simulated-gpu`")
+
+    backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
+    usable = os.environ.get("ANYSHARD_TEST_BACKENDS")
+    if backend and usable and backend not in usable.split(","):
+        pytest.skip(f"needs {backend}")
 
 
 def pytest_collection_finish():

@@ -16,9 +16,11 @@ PRIVATE = {
         "_remove_autograd_hooks",
     },
     "fsdp1": {
-        "": "_is_root _sync_gradients _gradient_predivide_factor _gradient_postdivide_factor",
+        "": "_is_root _sync_gradients _gradient_predivide_factor _gradient_postdivide_factor "
+        "_pre_unshard_stream _unshard_stream _device_handle",
         "_handle": "_use_orig_params _offload_params _reduce_dtype _skipped_use_sharded_views "
-        "needs_unshard _use_sharded_views _use_sharded_grad_views",
+        "needs_unshard _use_sharded_views _use_sharded_grad_views _use_sharded_flat_param "
+        "prepare_gradient_for_optim",
         "_handle.flat_param": "_param_infos _shared_param_infos _shard_param_infos _shapes _params "
         "_tensors _local_shard _post_backward_called _is_grad_none_mask _unpadded_unsharded_size",
     },
@@ -27,14 +29,16 @@ PRIVATE = {
         "parallel_partitioned_bit16_groups averaged_gradients all_grad_tensors _grad_acc_hooks "
         "use_grad_accum_attribute setup_buckets reduce_ready_partitions_and_remove_grads "
         "independent_gradient_partition_epilogue _release_preflattened_grad_buffers "
-        "update_lp_params",
+        "update_lp_params _wait_for_offload_copies",
     },
     "zero3": {
         "deepspeed.optimizer": "fp16_groups fp32_partitioned_groups_flat grad_position "
-        "fp16_partitioned_groups_flat averaged_gradients sub_group_to_group_id _grad_acc_hooks",
+        "fp16_partitioned_groups_flat averaged_gradients sub_group_to_group_id _grad_acc_hooks "
+        "grad_partitions_flat_buffer lp_param_buffers lp_param_buffer",
         "deepspeed.optimizer.parameter_offload": "_register_deepspeed_module",
         "deepspeed.optimizer.parameter_offload.param_coordinator": "reset_step trace_prologue "
-        "is_record_trace is_complete_trace record_module fetch_sub_module release_sub_module",
+        "is_record_trace is_complete_trace record_module fetch_sub_module release_sub_module "
+        "wait_for_external_allgather_dependencies",
     },
 }
 
@@ -49,9 +53,11 @@ def missing(backend):
         parts = [
             (
                 engine._get_fsdp_state(),
-                "_is_root _lazy_init _register_root_post_backward_final_callback",
+                "_is_root _lazy_init _register_root_post_backward_final_callback _comm_ctx",
             ),
             (group, "post_backward reduce_grads all_reduce_grads _to_sharded wait_for_unshard"),
+            (group, "_all_gather_result"),
+            (group.comm_ctx, "all_gather_copy_in_stream all_gather_stream"),
             (group.fsdp_params[0], "sharded_param unsharded_accumulated_grad mp_policy"),
         ]
     else:

@@ -1,5 +1,4 @@
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -83,18 +82,6 @@ def test_one_plain_process(world):
     world.close()
     with pytest.raises(anyshard.StateError, match="closed"):
         world.barrier()
-
-
-@pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"])
-def test_a_task_of_another_launcher_does_not_train_alone_in_silence(variable, monkeypatch):
-    monkeypatch.setenv(variable, "4")
-    with pytest.warns(UserWarning, match=f"{variable} is 4.*torchrun") as caught:
-        anyshard.init(device="cpu").close()
-    assert caught[0].filename == __file__
-    for name in (variable, "WORLD_SIZE"):
-        with monkeypatch.context() as patch, warnings.catch_warnings(action="error"):
-            patch.setenv(name, "1")
-            anyshard.init(device="cpu").close()
 
 
 def mesh_on_one_rank():

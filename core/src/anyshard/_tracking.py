@@ -17,6 +17,7 @@ from typing import Any, Self, final
 import torch
 import torch.distributed as dist
 
+from anyshard._kernel import launchers
 from anyshard._kernel.config import is_number, require, require_count
 from anyshard._kernel.declarations import TrackerSink
 from anyshard._kernel.discovery import catalog
@@ -42,7 +43,7 @@ class Tracker:
         require(isinstance(settings, dict), "config", "a dict, a dataclass or a namespace", config)
         self._sinks: list[TrackerSink] = []
         self._closing, self._closed = ExitStack(), False
-        rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+        rank = dist.get_rank() if dist.is_initialized() else launchers.rank()
         folder = Path(directory).expanduser() / _folder_name(name)
         with ExitStack() as stack:
             for factory in factories if rank == 0 else ():

@@ -48,12 +48,13 @@ def wrap(module: nn.Module, backend: str, **settings: Any) -> nn.Module:
     if weights is not None:
         weights.materialize()
     _place_buffers(plan)
-    if not declared.sharded:
+    if not (declared.sharded or declared.places_parameters):
         plan.place(model.slots)
     if splitter is not None:
         splitter.install()
         entry.contexts.append(splitter.forward_pass)
-    recompute.apply(recomputed, nullcontext if splitter is None else splitter.recomputing)
+    recomputing = nullcontext if splitter is None else splitter.recomputing
+    recompute.apply(recomputed, plan.device, recomputing)
     engine = hooks.wrap(module=entry, plan=plan)
 
     staged = world.pipeline.enabled and config.mesh is None

@@ -68,7 +68,7 @@ class Indexed:
             batch_size=None,
             sampler=self._requests,
             collate_fn=_unchanged,
-            generator=torch.Generator(),
+            generator=torch.Generator(torch.get_default_device()),
             persistent_workers=loader.persistent_workers,
             **_worker_options(loader),
         )
@@ -200,7 +200,7 @@ class Streamed:
                 batch_size=original.batch_size,
                 drop_last=original.drop_last,
                 collate_fn=original.collate_fn,
-                generator=torch.Generator().manual_seed(seed),
+                generator=torch.Generator(torch.get_default_device()).manual_seed(seed),
                 **_worker_options(original),
             )
         replays = self._kind is DataLoader

@@ -11,6 +11,7 @@ from typing import Any, final
 
 import torch
 import torch.distributed as dist
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, IterableDataset
 
 from anyshard._data import landmarks
@@ -32,7 +33,8 @@ class PreparedLoader:
         streamed = isinstance(loader.dataset, IterableDataset)
         self._length = None if streamed else len(loader.dataset)  # type: ignore[arg-type]
         # Drawn as torch's own shuffling is, so that the user's seed decides it.
-        seed = int(torch.randint(2**62, (), generator=loader.generator))
+        source = loader.generator or torch.default_generator
+        seed = int(torch.randint(2**62, (), generator=source, device=source.device))
         world._peers.roll_call("prepare_dataloader")
         mine = (seed, self._length, tuple(landmarks.subsets_of(loader.dataset)))
         seeds, lengths, subsets = zip(
@@ -105,9 +107,8 @@ class PreparedLoader:
     def _all_continue(self, item: object) -> bool:
         if not self._differs_by_rank:
             return item is not None
-        return bool(
-            self._world._peers.all_reduce(torch.tensor(int(item is not None)), dist.ReduceOp.MIN)
-        )
+        has_batch = torch.tensor(int(item is not None), device="cpu")
+        return bool(self._world._peers.all_reduce(has_batch, dist.ReduceOp.MIN))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, whatever workers have read ahead."""
@@ -161,8 +162,9 @@ def prepare_dataloader(loader: DataLoader[Any], *, split: bool = True) -> Prepar
 def _moved(value: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return value
-    if isinstance(value, torch.Tensor):
-        return value.to(device, non_blocking=True)
+    # A packed sequence is a tuple too, but its batch sizes must stay on the host.
+    if isinstance(value, torch.Tensor | PackedSequence):
+        return value.to(device, non_blocking=True)  # type: ignore[arg-type]
     if isinstance(value, MutableMapping):
         moved = copy.copy(value)
         moved.update({key: _moved(item, device) for key, item in value.items()})

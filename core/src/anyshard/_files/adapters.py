@@ -33,7 +33,7 @@ def adapter_keys(root: Any, keys: Mapping[str, str], *, embeddings: bool = False
     """From the keys in PEFT's file to the model's. PEFT decides, on stand-ins for the tensors."""
     from peft import get_peft_model_state_dict
 
-    stand_ins = {key: torch.empty(1, 1) for key in keys}
+    stand_ins = {key: torch.empty(1, 1, device="cpu") for key in keys}
     origins = {id(tensor): key for key, tensor in stand_ins.items()}
     name, _ = active_adapter(root)
     chosen = get_peft_model_state_dict(

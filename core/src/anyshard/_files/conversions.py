@@ -57,7 +57,7 @@ class Converted(Source):
 
     def read(self, key: str, region: Region, out: torch.Tensor) -> None:
         def load(saved: str) -> torch.Tensor:
-            whole = torch.empty(self._source.shapes[saved], dtype=out.dtype)
+            whole = torch.empty(self._source.shapes[saved], dtype=out.dtype, device="cpu")
             self._source.read(saved, self._whole(saved), whole)
             return whole
 

@@ -140,7 +140,7 @@ class Reader:
         """A whole tensor, verified."""
         wanted, spec = self.plan(key), self.manifest.tensors[key].spec
         self.verify([wanted])
-        whole = torch.empty(spec.shape, dtype=dtype or spec.dtype)
+        whole = torch.empty(spec.shape, dtype=dtype or spec.dtype, device="cpu")
         self.read(wanted, whole)
         return whole
 
@@ -162,7 +162,7 @@ class Reader:
         if span == out.numel() and out.dtype == dtype and out.is_cpu and out.is_contiguous():
             self._fill(file, position, raw_bytes(out))
         elif span * dtype.itemsize <= _SCRATCH_BYTES:
-            scratch = torch.empty(span, dtype=dtype)
+            scratch = torch.empty(span, dtype=dtype, device="cpu")
             self._fill(file, position, raw_bytes(scratch))
             out.copy_(scratch.as_strided(out.shape, strides))
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -49,11 +50,11 @@ class Restore:
 
     def apply(self, call: str) -> None:
         """Collective. The user's objects go first: if one refuses, the model is untouched."""
-        for actions in (self._user_states, self._reads):
-            self._peers.agree(call, partial(_run_all, actions), CheckpointError)
-        for session, names in self._written:
-            with session.writing(call, names):
-                pass
+        self._peers.agree(call, partial(_run_all, self._user_states), CheckpointError)
+        with ExitStack() as stack:
+            for session, names in self._written:
+                stack.enter_context(session.writing(call, names))
+            self._peers.agree(call, partial(_run_all, self._reads), CheckpointError)
         if self._own is not None:
             restore_random_state(self._own["random"])
         for title, omitted in self._omitted.items():

@@ -44,10 +44,12 @@ class Buffers:
         for key, _, data in pieces:
             buffer = earlier.pop(key, None)
             if buffer is None or (buffer.shape, buffer.dtype) != (data.shape, data.dtype):
-                buffer = torch.empty(data.shape, dtype=data.dtype, pin_memory=data.is_cuda)
+                buffer = torch.empty(
+                    data.shape, dtype=data.dtype, device="cpu", pin_memory=data.is_cuda
+                )
             self._kept[key] = buffer.copy_(data, non_blocking=True)
-        if any(piece.data.is_cuda for piece in pieces):
-            torch.cuda.synchronize()
+        for device in {piece.data.device for piece in pieces if piece.data.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
         return [piece._replace(data=self._kept[piece.key]) for piece in pieces]
 
 

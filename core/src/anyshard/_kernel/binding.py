@@ -197,8 +197,9 @@ def _require_elementwise(optimizer: Optimizer, device: torch.device) -> None:
     if type(optimizer) in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW):
         return
     generator = torch.Generator().manual_seed(0)
-    rows = torch.linspace(0.1, 3, 130)[:, None]
-    start, *gradients = (torch.randn(3, 130, 130, generator=generator) * rows).to(device)
+    rows = torch.linspace(0.1, 3, 130, device="cpu")[:, None]
+    noise = torch.randn(3, 130, 130, generator=generator, device="cpu")
+    start, *gradients = (noise * rows).to(device)
 
     def trained(group: dict[str, Any], cut: Callable[[torch.Tensor], Any]) -> torch.Tensor:
         pieces = [nn.Parameter(piece.clone()) for piece in cut(start)]

@@ -34,7 +34,8 @@ def clip_grad_norm(members: Members, max_norm: float | None, norm_type: float) -
         kept = norm.clone()
         for session, names in members:
             session.ledger.clipped_at.update(dict.fromkeys(names, kept))
-    return norm
+    device = members[0][0].device
+    return norm.to(device, non_blocking=device.type != "cpu")
 
 
 @torch.no_grad()
@@ -58,7 +59,10 @@ def _clip(members: Members, max_norm: float | None, norm_type: float) -> torch.T
                 if alone or (speaks and shards[name].owner):
                     counted.append(gradient)
 
-    device = members[0][0].device
+    # Offloaded gradients are measured where they lie, so that the host need not wait for the
+    # device. Another pipeline stage may not offload, and all ranks must pick the same side.
+    on_host = any(s.offloaded and s.peers.size == peers.size for s, _ in members)
+    device = torch.device("cpu") if on_host else members[0][0].device
     norms = _norms(counted, norm_type, device)
     if norm_type == math.inf:
         # A NaN could be lost in the all-reduce's comparisons.
@@ -73,7 +77,7 @@ def _clip(members: Members, max_norm: float | None, norm_type: float) -> torch.T
         for (place, _), alike in _by_kind(gradients).items():
             # Reading the factor is free on the CPU, and would stall a GPU.
             if device.type != "cpu" or factor != 1:
-                torch._foreach_mul_(alike, factor.to(place))
+                torch._foreach_mul_(alike, factor.to(place, non_blocking=place.type != "cpu"))
     return norm
 
 

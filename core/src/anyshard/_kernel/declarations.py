@@ -33,6 +33,8 @@ class Backend:
     """Its hooks: an object, or the name of a module to import. Default: the entry-point module."""
     sharded: bool = attrs.field(default=False, kw_only=True)
     """Whether parameters are sharded at rest."""
+    places_parameters: bool = attrs.field(default=False, kw_only=True)
+    """Whether its `wrap` calls `Plan.place` itself, as a sharded backend's always does."""
     communicates: bool = attrs.field(default=True, kw_only=True)
     lacks: Mapping[str, str] = attrs.field(factory=dict, kw_only=True)
     """Features that the core must refuse, each with the reason."""

@@ -33,7 +33,7 @@ class Grid:
     def __init__(self, sizes: Mapping[str, int], device_type: str, timeout: float) -> None:
         self.sizes = {axis: sizes[axis] for axis in AXES}
         self._device_type = device_type
-        self._ranks = torch.arange(dist.get_world_size()).view(*self.sizes.values())
+        self._ranks = torch.arange(dist.get_world_size(), device="cpu").view(*self.sizes.values())
         self._groups: dict[Axes, Any] = {self._spanning(AXES): dist.group.WORLD}
         self._meshes: dict[tuple[tuple[str, Axes], ...], DeviceMesh] = {}
         for axes in (*((axis,) for axis in AXES), *_COMBINED):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -32,6 +33,17 @@ def install(session: WrappedSession) -> None:
     if session.config.precision.mixed:
         session.handles += bracket(model.root, _autocast_inner_call)
     session.handles += precision.protect_layers(model, session.config.precision)
+    for name, parameter in session.parameters.items():
+        if session.resting[name].data is not parameter:
+            for owner, _ in model.slots[name]:
+                if isinstance(owner, nn.RNNBase):
+                    vars(owner)["flatten_parameters"] = functools.partial(_flatten_if_plain, owner)
+
+
+def _flatten_if_plain(rnn: nn.RNNBase) -> None:
+    """cuDNN would move the weights to a buffer of its own, which the engine never updates."""
+    if _session_of(rnn) is None:
+        type(rnn).flatten_parameters(rnn)
 
 
 class _UnitEntered:

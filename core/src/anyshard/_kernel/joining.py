@@ -1,18 +1,25 @@
-"""Takes this process's device and joins the job that torchrun started."""
+"""Takes this process's device and joins the job that a launcher started."""
 
 from __future__ import annotations
 
 import os
-import warnings
+import socket
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from anyshard._kernel import roll_call
+from anyshard._kernel import launchers, roll_call
 from anyshard._kernel.config import require
 from anyshard._kernel.errors import CollectiveError, ConfigError, listing
+
+
+def rank_and_size() -> tuple[int, int]:
+    """In the process group; before there is one, as the launcher says."""
+    if dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return launchers.rank_and_size()
 
 
 def choose_device(wanted: str | torch.device | None) -> torch.device:
@@ -23,11 +30,7 @@ def choose_device(wanted: str | torch.device | None) -> torch.device:
     require(device.type in ("cpu", "cuda"), "device", "'cpu' or 'cuda'", wanted)
     if device.type == "cpu":
         return torch.device("cpu")
-    index = device.index
-    if index is None:
-        # Without torchrun, a script that starts its own ranks has chosen with `set_device`.
-        chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-        index = int(os.environ.get("LOCAL_RANK", chosen))
+    index = _own_gpu() if device.index is None else device.index
     if index >= torch.cuda.device_count():
         raise ConfigError(
             f"This rank needs GPU {index}, but the host has {torch.cuda.device_count()}. "
@@ -37,34 +40,51 @@ def choose_device(wanted: str | torch.device | None) -> torch.device:
     return torch.device("cuda", index)
 
 
+def _own_gpu() -> int:
+    local_rank = launchers.local_rank(rank_and_size()[1])
+    if "LOCAL_RANK" not in os.environ:
+        current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        # A script that makes its own process group has chosen with `set_device`.
+        if local_rank is None or (dist.is_initialized() and torch.cuda.is_initialized()):
+            return current
+    # With srun's --gpus-per-task=1, each task sees its own GPU and no other.
+    bound = torch.cuda.device_count() == 1 and "CUDA_VISIBLE_DEVICES" in os.environ
+    if bound and launchers.find_launcher() is not launchers.TORCHRUN:
+        return 0
+    return local_rank or 0
+
+
 def start_group(device: torch.device, timeout: timedelta) -> None:
+    launcher, (rank, size) = launchers.find_launcher(), launchers.rank_and_size()
     store: Any = dist.HashStore()
-    rank, size = 0, 1
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        if missing := [v for v in ("RANK", "MASTER_ADDR", "MASTER_PORT") if v not in os.environ]:
-            raise ConfigError(
-                f"WORLD_SIZE is set but {listing(missing)} not. Launch with torchrun."
-            )
-        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        store = _fresh_namespace(store, rank, size)
-    elif "WORLD_SIZE" not in os.environ:
-        _warn_of_other_launchers()
+    if launcher is not None and size > 1:
+        store = _fresh_namespace(_connect(launcher, rank, size, timeout), rank, size)
+    launchers.warn_of_slurm_terminal()
     # gloo beside NCCL lets ranks agree on host values without waiting for the GPU.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
-def _warn_of_other_launchers() -> None:
-    """Each task of mpirun or srun would train alone, and all would write the same files."""
-    for variable in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"):
-        if os.environ.get(variable, "1") != "1":
-            warnings.warn(
-                f"{variable} is {os.environ[variable]}, but WORLD_SIZE is not set, so this process "
-                "trains alone. Launch with torchrun, or make the process group before init(). "
-                "If the tasks are separate runs, set WORLD_SIZE=1.",
-                stacklevel=4,
-            )
-            return
+def _connect(launcher: launchers.Launcher, rank: int, size: int, timeout: timedelta) -> Any:
+    """The job's key-value store. torchrun may host it; under other launchers, rank 0 does."""
+    address, port = launcher.meeting_point()
+    if launcher is launchers.TORCHRUN:
+        return next(dist.rendezvous("env://", timeout=timeout))[0]
+    if launchers.local_rank(size) is None:
+        launcher.text(launcher.local_rank)
+    try:
+        listener = None
+        if rank == 0 and address == launchers.LOOPBACK:
+            # torch would listen on every interface.
+            listener = socket.create_server((address, port), backlog=size).detach()
+        return dist.TCPStore(
+            address, port, size, rank == 0, timeout, False, master_listen_fd=listener
+        )
+    except (OSError, dist.DistError) as error:
+        raise CollectiveError(
+            f"The ranks of {launcher.name} cannot meet at {address}:{port}. On every rank, set "
+            f"MASTER_ADDR to rank 0's host and MASTER_PORT to a port that is free there. ({error})"
+        ) from error
 
 
 def _fresh_namespace(store: Any, rank: int, size: int) -> Any:

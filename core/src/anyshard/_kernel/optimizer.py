@@ -110,7 +110,11 @@ class PreparedOptimizer(Optimizer):
             for name in names
             if (norm := session.ledger.clipped_at.pop(name, None)) is not None
         }
-        return bool(norms) and not bool(torch.stack(list(norms.values())).isfinite().all())
+        if not norms:
+            return False
+        # Joined where the first one lies, so that the host waits at most once.
+        device = next(iter(norms.values())).device
+        return not torch.stack([norm.to(device) for norm in norms.values()]).isfinite().all()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._require_usable("zero_grad")

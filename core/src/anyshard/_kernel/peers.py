@@ -16,6 +16,8 @@ from anyshard._kernel.errors import AnyshardError, CollectiveError, StateError
 T = TypeVar("T")
 
 BUCKET_BYTES = 16 << 20
+# `wrap` broadcasts while memory is at its peak, so only small tensors are copied into a bucket.
+_BROADCAST_BUCKET_BYTES = 64 << 10
 
 
 class Peers:
@@ -92,7 +94,8 @@ class Peers:
         """Reduce `tensor`, which may be overwritten."""
         if self.size == 1:
             return tensor
-        sent = tensor.to(self.carrier(tensor.device))
+        carrier = self.carrier(tensor.device)
+        sent = tensor.to(carrier, non_blocking=carrier.type != "cpu")
         dist.all_reduce(sent, op, self.group)
         return sent.to(tensor.device)
 
@@ -101,18 +104,20 @@ class Peers:
         """Give every rank the first rank's values."""
         if self.size == 1:
             return
-        for bucket in _buckets(tensors):
-            flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+        for bucket in _buckets(tensors, _BROADCAST_BUCKET_BYTES):
+            parts = [tensor.contiguous().view(-1) for tensor in bucket]
+            flat = parts[0] if len(parts) == 1 else torch.cat(parts)
             flat = flat.to(self.carrier(flat.device))
             dist.broadcast(flat.view(torch.uint8), group=self.group, group_src=0)
-            _scatter_back(flat, bucket)
+            if flat.data_ptr() != bucket[0].data_ptr():
+                _scatter_back(flat, bucket)
 
     @torch.no_grad()
     def average(self, tensors: Iterable[torch.Tensor], dtype: torch.dtype | None = None) -> None:
         """Average in place, summing in `dtype`. Averaging twice does no harm."""
         if self.size == 1:
             return
-        for bucket in _buckets(tensors):
+        for bucket in _buckets(tensors, BUCKET_BYTES):
             flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
             _scatter_back(self.all_reduce(flat.to(dtype or flat.dtype).div_(self.size)), bucket)
 
@@ -136,13 +141,13 @@ class Peers:
                     parameters[index].grad = gradients[index]
 
 
-def _buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+def _buckets(tensors: Iterable[torch.Tensor], limit: int) -> Iterator[list[torch.Tensor]]:
     kinds: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = defaultdict(list)
     for tensor in tensors:
         if tensor.numel():
             kinds[tensor.dtype, tensor.device].append(tensor)
     for alike in kinds.values():
-        yield from batched_by_bytes(alike, lambda tensor: tensor.nbytes, BUCKET_BYTES)
+        yield from batched_by_bytes(alike, lambda tensor: tensor.nbytes, limit)
 
 
 def batched_by_bytes(

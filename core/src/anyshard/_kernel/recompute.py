@@ -45,14 +45,20 @@ def choose(model: ModelMap, config: WrapConfig) -> list[nn.Module]:
     return [module for module, wanted in chosen.items() if wanted]
 
 
-def apply(modules: list[nn.Module], recompute_context: Context = nullcontext) -> None:
+def apply(modules: list[nn.Module], device: torch.device, context: Context = nullcontext) -> None:
     for module in modules:
         own = vars(module).get("forward")
-        vars(module)["forward"] = functools.partial(_checkpointed, module, own, recompute_context)
+        vars(module)["forward"] = functools.partial(_checkpointed, module, own, device, context)
 
 
 def _checkpointed(
-    module: nn.Module, own: Any, context: Context, /, *args: Any, **kwargs: Any
+    module: nn.Module,
+    own: Any,
+    device: torch.device,
+    context: Context,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     forward = own or functools.partial(type(module).forward, module)
     # Transformers' layers append to their key-value cache, which must not happen twice.
@@ -67,7 +73,11 @@ def _checkpointed(
     extra: Any = (
         {} if context is nullcontext else {"context_fn": lambda: (nullcontext(), context())}
     )
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, **extra)
+    # torch keeps the random state only of devices that it finds among the positional arguments.
+    marker = torch.empty(0, device=device)
+    return checkpoint(
+        lambda _, *given: forward(*given, **kwargs), marker, *args, use_reentrant=False, **extra
+    )
 
 
 def _from_the_same_buffers(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:

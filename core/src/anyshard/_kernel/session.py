@@ -138,10 +138,18 @@ class Session:
         """Enclose writes to the shards, made on every rank."""
         self.require_not_summoned(call)
         self.hooks.reshard(engine=self.engine)
+        if self.offloaded and torch.cuda.is_initialized():
+            # The host is about to write, and the device may still be copying the old values.
+            torch.cuda.current_stream().synchronize()
         with torch.no_grad():
             yield
             self.hooks.publish(engine=self.engine, names=names)
         self.weights_written()
+
+    @cached_property
+    def offloaded(self) -> bool:
+        """Whether some shards lie on the host."""
+        return any(shard.data.is_cpu for shard in self.resting.values())
 
     def weights_written(self) -> None:
         """Called after a write or a summon, which are the right ways to change the weights."""

@@ -14,7 +14,7 @@ from anyshard._kernel.session import Session
 def used_on_any_rank(session: Session, used: Collection[str], trail: int) -> set[str]:
     """Collective. `trail` is a hash of the units that ran, which must be the same on every rank."""
     names, trail = session.trainable(), trail >> 2
-    ballot = torch.tensor([trail, -trail, *(name in used for name in names)])
+    ballot = torch.tensor([trail, -trail, *(name in used for name in names)], device="cpu")
     highest, negated_lowest, *flags = session.peers.all_reduce(ballot, dist.ReduceOp.MAX).tolist()
     if highest != -negated_lowest:
         raise CollectiveError(

@@ -17,11 +17,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from anyshard._kernel import roll_call
+from anyshard._kernel import launchers, roll_call
 from anyshard._kernel.config import is_number, require, require_count
 from anyshard._kernel.errors import CollectiveError, ConfigError, StateError, listing
 from anyshard._kernel.grid import AXES, Grid
-from anyshard._kernel.joining import choose_device, start_group
+from anyshard._kernel.joining import choose_device, rank_and_size, start_group
 from anyshard._kernel.loss_scale import LossScale
 from anyshard._kernel.peers import Peers
 
@@ -48,7 +48,8 @@ class World:
     def __init__(self, grid: Grid, device: torch.device, timeout: float, owns_group: bool) -> None:
         self.rank: int = dist.get_rank()
         self.size: int = dist.get_world_size()
-        self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
+        local_rank = launchers.local_rank(self.size)
+        self.local_rank = self.rank if local_rank is None else local_rank
         self.device = device
         self.timeout = timeout
         self.is_main = self.rank == 0
@@ -121,7 +122,9 @@ class World:
             summed = value.detach().to(_wide(value), copy=True).contiguous()
             return peers.all_reduce(summed)
         # Always float64: one rank may pass the integer 0 where the others pass floats.
-        total = peers.all_reduce(torch.tensor(float(value), dtype=torch.float64)).item()
+        total = peers.all_reduce(
+            torch.tensor(float(value), dtype=torch.float64, device="cpu")
+        ).item()
         return int(total) if isinstance(value, int) and float(total).is_integer() else total
 
     @overload
@@ -170,7 +173,7 @@ def init(
     timeout: float = roll_call.DEFAULT_TIMEOUT,
     seed: int | None = None,
 ) -> World:
-    """Join the job that torchrun started, adopt a process group, or run as one process.
+    """Join the job of torchrun, srun or mpirun, adopt a process group, or run as one process.
 
     Called again with no sizes, it returns the world that is open.
     """
@@ -231,7 +234,7 @@ def _wide(value: torch.Tensor) -> torch.dtype:
 
 
 def _shard_size(sizes: dict[str, int]) -> int:
-    total = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    _, total = rank_and_size()
     taken = math.prod(sizes.values())
     if total % taken:
         product = " x ".join(f"{axis}={size}" for axis, size in sizes.items())

@@ -91,7 +91,7 @@ def _join(device: str, timeout: float) -> None:
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
     # A rank that returns at once must not close a connection that another is still opening.
-    dist.all_reduce(torch.zeros(1))
+    dist.all_reduce(torch.zeros(1, device="cpu"))
 
 
 def _die_with_parent() -> None:

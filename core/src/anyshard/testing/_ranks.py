@@ -16,6 +16,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from anyshard._kernel.config import is_number, require, require_count
@@ -56,7 +57,8 @@ def run_ranks(
     """Call `fn(*args)` on `world_size` fresh ranks, and return their results in rank order.
 
     The ranks have torchrun's environment and, with `init`, a process group. They see GPUs only
-    with `device="cuda"`. `preload` names slow imports, and counts in a process's first call only.
+    with `device="cuda"`, and share them if there are too few. `preload` names slow imports, and
+    counts in a process's first call only.
     """
     require_count("world_size", world_size)
     require(is_number(timeout) and timeout > 0, "timeout", "seconds above 0", timeout)
@@ -103,7 +105,7 @@ class Ranks:
             stems, store = [Path(name, str(rank)) for rank in range(size)], _loopback_store()
             environment = _environment(size, store.port, device)
             for rank, (pipe, stem) in enumerate(zip(self._pipes, stems, strict=True)):
-                mine = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+                mine = environment | _place(rank, size, device)
                 order = Order(job, mine, os.getcwd(), device if init else None, timeout, last)
                 stem.with_suffix(".order").write_bytes(pickle.dumps(order))
                 pipe.send(stem)
@@ -187,6 +189,20 @@ def _environment(world_size: int, port: int, device: str) -> dict[str, str]:
         "NCCL_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
         **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}),
+    }
+
+
+def _place(rank: int, world_size: int, device: str) -> dict[str, str]:
+    gpus = torch.cuda.device_count() if device == "cuda" else 0
+    if not 0 < gpus < world_size:
+        return {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+    # NCCL refuses two ranks on one GPU, unless each believes that it is on a host of its own.
+    return {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank % gpus),
+        "NCCL_HOSTID": f"rank{rank}",
+        "NCCL_IB_DISABLE": "1",
+        "NCCL_NVLS_ENABLE": "0",
     }
 
 

@@ -137,6 +137,11 @@ def reshard(engine: nn.Module) -> None:
 
 
 @hookimpl
+def publish(engine: nn.Module) -> None:
+    internals.gather_after_writes(engine)
+
+
+@hookimpl
 @contextmanager
 def summon(engine: nn.Module) -> Iterator[None]:
     """Take the wrappers and flat parameters out, so that names and `state_dict` are plain too."""

@@ -119,10 +119,6 @@ class Accumulator:
         # Deferred gradients would add up in 16 bits, or on the device that is being relieved.
         self.can_defer = not (plan.config.precision.mixed or plan.config.cpu_offload)
         self._watcher, self._dynamic, self._forward_ran = plan.watcher, plan.config.dynamic, False
-        self._names = {
-            unit: {plan.model.name_of(o, a) for a, o, _ in unit._handle.flat_param._param_infos}
-            for unit in self.units
-        }
 
     @classmethod
     def attach(cls, root: Any, plan: Plan) -> None:
@@ -134,6 +130,8 @@ class Accumulator:
         for index, unit in enumerate(self.units):
             if unit._handle.flat_param.requires_grad:
                 unit._handle.flat_param.register_hook(weakly(self._hand_back, index))
+            if unit._handle._offload_params:
+                unit._handle.prepare_gradient_for_optim = weakly(self._show_offloaded, index)
 
     def finish(self) -> None:
         for unit in self.units:
@@ -155,22 +153,22 @@ class Accumulator:
         earlier = self.deferred.pop(self.units[index], None)
         return gradient if earlier is None else earlier.add_(gradient)
 
+    def _show_offloaded(self, index: int) -> None:
+        """FSDP1 shows its host buffer even if this pass has not filled it. And it reuses it."""
+        flat = self.units[index]._handle.flat_param
+        vars(flat).pop("_saved_grad_shard", None)
+        if flat._post_backward_called:
+            flat.grad = flat._cpu_grad.clone()
+
     def _collect(self) -> None:
         self._forward_ran = False
         syncing = self._watcher.syncing or not self.can_defer
         for unit in self.units:
             flat = unit._handle.flat_param
             gradient = flat.grad
-            if unit._handle._offload_params:
-                fresh = not self._names[unit].isdisjoint(self._watcher.reached)
-                gradient = gradient.clone() if fresh else None
-            # After a forward with no backward, FSDP1's hook may wait on a 16-bit copy that is gone.
-            local = flat._local_shard
-            if (
-                gradient is not None
-                and syncing
-                and (gradient.shape, gradient.dtype) == (local.shape, local.dtype)
-            ):
+            # After a forward with no backward, FSDP1's hook may wait on a 16-bit or device copy
+            # that is gone. The gradient is then still whole.
+            if gradient is not None and syncing and _kind(gradient) == _kind(flat._local_shard):
                 self._add(unit, gradient.data)
             elif gradient is not None:
                 self.deferred[unit] = gradient.data
@@ -187,6 +185,10 @@ class Accumulator:
 
     def _add(self, unit: FSDP, gradient: torch.Tensor) -> None:
         self.reduced[unit] = self.reduced[unit].add_(gradient) if unit in self.reduced else gradient
+
+
+def _kind(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 @torch.no_grad()
@@ -275,6 +277,28 @@ def reshard(engine: nn.Module) -> None:
             _runtime_utils._reshard(unit, handle, True)
         elif handle._use_orig_params and handle._skipped_use_sharded_views:
             handle._use_sharded_views()
+        elif unit._is_root is not None and handle._offload_params:
+            # After pinning, or on one rank after a forward, the flat parameter is only a copy.
+            flat = handle.flat_param
+            if flat.data_ptr() != flat._local_shard.data_ptr():
+                handle._use_sharded_flat_param()
+    # A prefetch that no unit has used may still be reading the shards.
+    for current, side in _gather_streams(engine):
+        current.wait_stream(side)
+
+
+def gather_after_writes(engine: nn.Module) -> None:
+    """FSDP1's gathers wait for the current stream only as a forward begins, not a backward."""
+    for current, side in _gather_streams(engine):
+        side.wait_stream(current)
+
+
+def _gather_streams(engine: nn.Module) -> Iterator[tuple[Any, Any]]:
+    """The current stream, beside each stream that reads the shards."""
+    for root in _wrappers(engine):
+        if root._is_root:
+            for side in (root._pre_unshard_stream, root._unshard_stream):
+                yield root._device_handle.current_stream(), side
 
 
 def unhook(engine: nn.Module) -> None:

@@ -99,6 +99,11 @@ def reshard(engine: nn.Module) -> None:
 
 
 @hookimpl
+def publish(engine: nn.Module) -> None:
+    internals.gather_after_writes(engine)
+
+
+@hookimpl
 @contextmanager
 def summon(engine: nn.Module) -> Iterator[None]:
     with (

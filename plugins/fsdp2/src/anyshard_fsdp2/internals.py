@@ -113,7 +113,7 @@ def reduce_deferred(engine: nn.Module) -> None:
     if any(_has_deferred(p) for group in _groups(engine) for p in group.fsdp_params):
         # FSDP2 reduces whatever is left at the end of any backward pass, so run an empty one.
         with reducing(engine, True), torch.inference_mode(False), torch.enable_grad():
-            trigger = torch.zeros((), requires_grad=True)
+            trigger = torch.zeros((), device="cpu", requires_grad=True)
             for state in _states(engine):
                 trigger.register_hook(
                     lambda _, s=state: s._register_root_post_backward_final_callback()
@@ -145,7 +145,19 @@ def plain_classes(engine: nn.Module) -> Iterator[None]:
 
 def reshard(engine: nn.Module) -> None:
     for group in _groups(engine):
+        if group._all_gather_result is not None:
+            # A prefetch that no unit has used. The next forward would take its old values.
+            group.wait_for_unshard()
         group._to_sharded()
+
+
+def gather_after_writes(engine: nn.Module) -> None:
+    """FSDP2's gathers wait for the current stream only as a forward begins, if then."""
+    for root in _states(engine):
+        if root._is_root:
+            current = root._device_handle.current_stream()
+            root._comm_ctx.all_gather_copy_in_stream.wait_stream(current)
+            root._comm_ctx.all_gather_stream.wait_stream(current)
 
 
 # Only for roots that have run: until then more units may be added.

@@ -22,6 +22,7 @@ def backends() -> list[Backend]:
             api_version=1,
             hooks="anyshard_zero.hooks",
             sharded=stage == 3,
+            places_parameters=True,
             lacks=_LACKS,
             ignores=() if stage == 3 else ("units", "reshard_after_forward"),
         )

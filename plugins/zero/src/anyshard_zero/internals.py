@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from anyshard.backend import Shard
-from anyshard_zero.startup import deepspeed, device_announced
+from anyshard_zero.startup import deepspeed, device_announced, record_event
 
 
 class Partitions(ABC):
@@ -47,15 +47,14 @@ class Partitions(ABC):
     @abstractmethod
     def publish(self) -> None: ...
 
-    def take_over(self, master_dtype: Callable[[Any], torch.dtype], offloaded: bool) -> None:
+    def take_over(self, master_dtype: Callable[[Any], torch.dtype]) -> None:
         """Remove the gradient hooks, and keep a separate master only where it differs."""
         for hook in getattr(self.zero, "_grad_acc_hooks", ()):
             hook.remove()
         for parameters, master, live in self.flats():
-            device = torch.device("cpu") if offloaded else live.device
-            master.data = live.data.to(device, master_dtype(parameters[0]))
-            if offloaded and torch.cuda.is_available() and master.data_ptr() != live.data_ptr():
-                master.data = master.data.pin_memory()
+            dtype = master_dtype(parameters[0])
+            alike = (master.device, dtype) == (live.device, live.dtype)
+            master.data = live.data if alike else master.data.to(dtype)
 
     def flush(self) -> None:
         self.zero.independent_gradient_partition_epilogue()
@@ -88,10 +87,15 @@ class Stages12(Partitions):
     def _is_bf16_optimizer(self) -> bool:
         return not hasattr(self.zero, "bit16_groups")
 
-    def take_over(self, master_dtype: Callable[[Any], torch.dtype], offloaded: bool) -> None:
-        super().take_over(master_dtype, offloaded)
+    def take_over(self, master_dtype: Callable[[Any], torch.dtype]) -> None:
+        super().take_over(master_dtype)
+        zero = self.zero
         # Gradients arrive in fp32, whatever the parameters' dtype.
-        self.zero.dtype, self.zero.use_grad_accum_attribute = torch.float32, False
+        zero.dtype, zero.use_grad_accum_attribute = torch.float32, False
+        if zero.cpu_offload:
+            zero.temp_grad_buffer_for_gpu_offload = zero.temp_grad_buffer_for_gpu_offload.float()
+            # DeepSpeed would sum in a 16-bit copy, which a clip does not reach either.
+            zero.accumulated_grads_in_cpu = [master.grad for _, master, _ in self.flats()]
         for parameters, master, _ in self.flats():
             for mapping in filter(None, (parameter._hp_mapping for parameter in parameters)):  # type: ignore[attr-defined]
                 address = mapping.hp_fragment_address
@@ -119,6 +123,8 @@ class Stages12(Partitions):
 
     def reduced(self) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
         zero = self.zero
+        if not self._is_bf16_optimizer and zero.cpu_offload:
+            zero._wait_for_offload_copies()
         for index, (parameters, master, _) in enumerate(self.flats()):
             if self._is_bf16_optimizer or zero.cpu_offload:
                 flat: Any = (
@@ -173,9 +179,25 @@ class Stage3(Partitions):
         )
         return list(zip(*lists, strict=True))
 
-    def take_over(self, master_dtype: Callable[[Any], torch.dtype], offloaded: bool) -> None:
-        super().take_over(master_dtype, offloaded)
+    def take_over(self, master_dtype: Callable[[Any], torch.dtype]) -> None:
+        if self._trains and self.zero.offload_optimizer:
+            # DeepSpeed sums in one buffer and steps from a copy, so a clip would miss the sum.
+            sums = self.zero.grad_partitions_flat_buffer
+            masters = [master for _, master, _ in self.flats()]
+            for master, part in zip(masters, sums.split([len(m) for m in masters]), strict=True):
+                master.grad = part
+        super().take_over(master_dtype)
         self._gatherer.destroy()
+
+    def pin_partitions(self) -> None:
+        """For offloaded partitions: flattening them has left them in pageable memory."""
+        for parameters, _, live in self.flats():
+            live.data = live.data.pin_memory()
+            tensors = [parameter.ds_tensor for parameter in parameters]  # type: ignore[attr-defined]
+            for tensor, part in zip(tensors, live.split([len(t) for t in tensors]), strict=True):
+                tensor.data = part
+        if self._trains:
+            self.zero.lp_param_buffers, self.zero.lp_param_buffer = {}, None
 
     def shard(self, name: str, parameter: Any) -> Shard:
         size = parameter.partition_numel()
@@ -220,6 +242,12 @@ class Stage3(Partitions):
             self._gatherer.partition_all_parameters()
         if persistent:
             persistent[0].all_gather(persistent)
+        self.gather_after_writes()
+
+    def gather_after_writes(self) -> None:
+        """DeepSpeed gathers on a stream of its own, and only its own step waits for the device."""
+        if (written := record_event()) is not None:
+            self._coordinator.wait_for_external_allgather_dependencies([written])
 
     def drop_prefetched(self) -> None:
         """After a forward with no backward, DeepSpeed has gathered for one all the same."""
@@ -244,6 +272,14 @@ class Stage3(Partitions):
 
     def release(self, holder: nn.Module, *, forward: bool) -> None:
         self._coordinator.release_sub_module(holder, forward=forward)
+
+    @staticmethod
+    def move_gathered(parameter: nn.Parameter, target: torch.Tensor) -> None:
+        """Make `target` the gathered weight, and free the memory that DeepSpeed gathered into."""
+        if parameter.is_cuda:
+            # It belongs to the gathering stream, which must not reuse it before the copy is done.
+            parameter.data.record_stream(torch.cuda.current_stream())
+        parameter.data = target.copy_(parameter.data)
 
     @staticmethod
     def is_released_copy(parameter: Any, tensor: torch.Tensor) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 
 import attrs
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from anyshard.backend import Peers, Plan, Shard, Unit, eager
@@ -52,21 +53,19 @@ class ZeroModule(nn.Module):
 
     def _start(self, plan: Plan, units: list[Unit]) -> None:
         stage, parameters = settings.stage_of(plan), self._parameters_by_name
-        config, offloaded = settings.deepspeed_config(plan)
-        group = plan.mesh.get_group("shard")
+        config, group = settings.deepspeed_config(plan), plan.mesh.get_group("shard")
         kinds = {name: (plan.compute_dtype(name), plan.master_dtype(name)) for name in parameters}
         holders = nn.ModuleList()
         exact: dict[str, torch.Tensor] = {}
+        """Master values from before the cast. They wait on the host."""
         for unit in units:
-            blank = {n for n in unit.names if parameters[n].is_meta and parameters[n].requires_grad}
-            plan.place(unit.names)
             for name in unit.names:
                 parameter, (compute, master) = parameters[name], kinds[name]
-                if compute != master and name not in blank:
-                    whole = parameter.data.flatten()
-                    exact[name] = (
-                        internals.stage3_piece(whole, group).clone() if stage == 3 else whole
-                    )
+                is_blank = parameter.is_meta and parameter.requires_grad
+                # One at a time, so that the device never holds the model in master precision.
+                plan.place([name])
+                if compute != master and not is_blank:
+                    exact[name] = _kept_on_host(parameter.data, stage, group)
                 parameter.data = parameter.data.to(compute)
             holders.append(nn.ParameterList([parameters[name] for name in unit.names]))
             if stage == 3 and unit.names:
@@ -79,21 +78,26 @@ class ZeroModule(nn.Module):
         self.deepspeed = startup.initialize(holders, list(groups.values()), config, group)
         partitions = self._partitions = internals.Partitions.of(self.deepspeed)
         master_of = {id(parameters[name]): master for name, (_, master) in kinds.items()}
-        partitions.take_over(lambda parameter: master_of[id(parameter)], offloaded)
+        pinned = config["zero_optimization"].get("offload_param", {}).get("pin_memory")
+        if isinstance(partitions, internals.Stage3) and pinned and plan.device.type != "cpu":
+            partitions.pin_partitions()
+        partitions.take_over(lambda parameter: master_of[id(parameter)])
 
         across = Peers(plan.mesh.get_group("replicate") if plan.mesh.ndim > 1 else None)
         for unit in units:
             for name in unit.names:
                 shard = partitions.shard(name, parameters[name])
                 if name in exact:
-                    shard = self._with_exact_values(shard, exact.pop(name), whole=stage < 3)
+                    piece = _own_piece(exact.pop(name), shard, stage, Peers(group), plan.device)
+                    shard = self._with_exact_values(shard, piece)
                 place = {"replica": across.rank, "replicas": across.size, "unit": unit.path}
                 self.shards.append(attrs.evolve(shard, **place))  # type: ignore[arg-type]
         self._shard_of = {parameters[shard.name]: shard for shard in self.shards}
         self._reduction = Reduction(partitions, parameters, units, plan, across)
         if isinstance(partitions, internals.Stage3):
             # DeepSpeed checks its prefetch trace with collectives over the whole world.
-            self._prefetches = plan.peers.size == torch.distributed.get_world_size()
+            self._prefetches = plan.peers.size == dist.get_world_size()
+            partitions.gather_after_writes()
             self._runners = [
                 UnitRunner(unit, holder, partitions, self._reduction, plan.watcher)
                 for unit, holder in zip(units, holders, strict=True)
@@ -101,11 +105,9 @@ class ZeroModule(nn.Module):
             ]
         self._reduction.follow()
 
-    def _with_exact_values(self, shard: Shard, values: torch.Tensor, *, whole: bool) -> Shard:
+    def _with_exact_values(self, shard: Shard, piece: torch.Tensor) -> Shard:
         """DeepSpeed made its masters from the rounded parameters, and none for frozen ones."""
         parameter = self._parameters_by_name[shard.name]
-        start = shard.at if whole and isinstance(shard.at, int) else 0
-        piece = values[start : start + shard.data.numel()].view(shard.data.shape)
         if parameter.requires_grad:
             shard.data.copy_(piece)
             return shard
@@ -159,3 +161,21 @@ class ZeroModule(nn.Module):
         self._modules.pop("deepspeed", None)
         self._reduction = self._partitions = None
         self._runners, self.shards, self._shard_of = [], [], {}
+
+
+def _kept_on_host(whole: torch.Tensor, stage: int, group: dist.ProcessGroup) -> torch.Tensor:
+    """Stage 3's pieces are known beforehand. On the others, the first rank keeps all for all."""
+    if stage == 3:
+        return internals.stage3_piece(whole.flatten(), group).to("cpu", copy=True)
+    return whole.cpu() if group.rank() == 0 else whole.new_empty(0, device="cpu")
+
+
+def _own_piece(
+    kept: torch.Tensor, shard: Shard, stage: int, peers: Peers, device: torch.device
+) -> torch.Tensor:
+    """Collective. This rank's piece of what `_kept_on_host` kept."""
+    if stage == 3:
+        return kept.view(shard.data.shape)
+    whole = kept.to(device) if peers.rank == 0 else kept.new_empty(shard.shape, device=device)
+    peers.broadcast([whole])
+    return shard.region.cut(whole)

@@ -37,7 +37,7 @@ class Reduction:
             plan.device,
         )
         self._waiting: dict[str, torch.Tensor] = {}
-        """Whole fp32 gradients that DeepSpeed has not been given."""
+        """Whole gradients that DeepSpeed has not been given. A sum of several is in fp32."""
         self._given: set[str] = set()
         self._queue = list(self._trained)
         self._owed = False
@@ -87,7 +87,7 @@ class Reduction:
             )
         gradient, parameter.grad = parameter.grad, None
         earlier = self._waiting.get(name)
-        self._waiting[name] = gradient.float() if earlier is None else earlier.add_(gradient)
+        self._waiting[name] = gradient if earlier is None else earlier.float().add_(gradient)
         self._owed = True
         if self._stage == 2 and self._watcher.syncing:
             while self._queue and self._queue[-1] in self._watcher.reached:
@@ -103,7 +103,7 @@ class Reduction:
             gradient = self._waiting.pop(name, None)
             if gradient is None:
                 gradient = torch.zeros(self._shapes[name], device=self._device, dtype=torch.float32)
-            self._partitions.reduce(self._trained[name], gradient)
+            self._partitions.reduce(self._trained[name], gradient.float())
             self._given.add(name)
 
     def _flush(self) -> None:

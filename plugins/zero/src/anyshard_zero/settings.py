@@ -63,8 +63,7 @@ def stage_of(plan: Plan) -> int:
     return int(plan.backend[-1])
 
 
-def deepspeed_config(plan: Plan) -> tuple[dict[str, Any], bool]:
-    """The config, and whether masters and optimizer state are to live on the CPU."""
+def deepspeed_config(plan: Plan) -> dict[str, Any]:
     plan.refuse_options(_REFUSED, _VALID)
     config, stage = plan.config, stage_of(plan)
     given = dict(config.options.get("zero_optimization", {}))
@@ -94,14 +93,17 @@ def deepspeed_config(plan: Plan) -> tuple[dict[str, Any], bool]:
         # It only bounds a buffer that DeepSpeed fills at start-up.
         "sub_group_size": 1 << 22,
     }
+    host = {"device": "cpu", "pin_memory": plan.device.type != "cpu"}
+    if given.pop("offload_optimizer", {}).get("device") == "cpu" or config.cpu_offload:
+        zero["offload_optimizer"] = host
     if config.cpu_offload and stage == 3:
-        zero["offload_param"] = {"device": "cpu", "pin_memory": plan.device.type != "cpu"}
-    offloaded = given.pop("offload_optimizer", {}).get("device") == "cpu" or config.cpu_offload
+        zero["offload_param"] = host
     return {
         **config.options,
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": 0.0,
         "communication_data_type": _DTYPE_NAMES[config.precision.reduce or torch.float32],
+        "zero_force_ds_cpu_optimizer": False,
         "zero_optimization": zero | given,
-    }, offloaded
+    }

@@ -31,7 +31,14 @@ with ExitStack() as _importing:
         importlib.import_module(f"deepspeed.runtime.{_name}")
     get_accelerator()
 
-__all__ = ["deepspeed", "device_announced", "initialize", "partition", "require_device"]
+__all__ = [
+    "deepspeed",
+    "device_announced",
+    "initialize",
+    "partition",
+    "record_event",
+    "require_device",
+]
 
 
 def require_device(device: torch.device) -> None:
@@ -40,6 +47,16 @@ def require_device(device: torch.device) -> None:
             f"DeepSpeed was imported for {chosen}, but the world is on {device.type}. "
             f"Set DS_ACCELERATOR={device.type} before starting Python."
         )
+
+
+def record_event() -> Any:
+    """The end of the current stream's work so far. None on a device without streams."""
+    accelerator = get_accelerator()
+    return (
+        None
+        if accelerator.is_synchronized_device()
+        else accelerator.current_stream().record_event()
+    )
 
 
 @contextmanager
@@ -69,6 +86,8 @@ def confined_to(group: dist.ProcessGroup) -> Iterator[Any]:
         # Otherwise it probes for compilers and builds an operator that training does not use.
         shadowed(deepspeed.ops, "__compatible_ops__", {}),
         device_announced(),
+        # It makes its host buffers without naming a device.
+        torch.device("cpu"),
         shadowed(groups, "mpu", mpu),
         shadowed(deepspeed.comm, "barrier", barrier),
     ):
@@ -97,6 +116,9 @@ def initialize(
 ) -> Any:
     # Never stepped: it only tells DeepSpeed which parameters to flatten together.
     layout = torch.optim.AdamW([{"params": p} for p in trained]) if trained else None
+    # The partitions are on the host already. Told so, the engine would cast them all to fp32.
+    zero = {key: v for key, v in config["zero_optimization"].items() if key != "offload_param"}
+    config = config | {"zero_optimization": zero}
     with confined_to(group) as mpu:
         return deepspeed.initialize(
             model=holders, optimizer=layout, config=config, mpu=mpu, dist_init_required=False

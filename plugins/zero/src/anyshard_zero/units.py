@@ -36,6 +36,8 @@ class UnitRunner:
         self._parameters = list(holder.parameters())
         self._held_for: str | None = None
         self._refilled: Freed = []
+        self._kept: Freed = []
+        """Gathered tensors that DeepSpeed kept from forward to backward."""
         self._handles = [
             unit.module.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True),
             unit.module.register_forward_hook(self._after),
@@ -54,7 +56,9 @@ class UnitRunner:
             # DeepSpeed keeps a parameter that its trace says will soon be used again.
             if parameter.data_ptr() != tensor.data_ptr():
                 tensor.untyped_storage().resize_(0)
-        self._refilled = []
+        # The graph refers to them for as long as the user keeps the loss.
+        self._free(self._kept)
+        self._refilled, self._kept = [], []
 
     @eager
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -106,8 +110,10 @@ class UnitRunner:
         for parameter, tensor, nbytes in freed:
             if nbytes and not tensor.untyped_storage().nbytes():
                 tensor.untyped_storage().resize_(nbytes)
-                parameter.data = tensor.copy_(parameter.data)
+                self._partitions.move_gathered(parameter, tensor)
                 self._refilled.append((parameter, tensor, nbytes))
+            else:
+                self._kept.append((parameter, tensor, nbytes))
 
     def _leave_backward(self, gradient: object) -> None:
         if self._held_for == "backward":

@@ -21,6 +21,7 @@ from anyshard.testing._ranks import RankError
 from anyshard.testing.conformance.kept_ranks import KeptRanks
 
 DEVICE = os.environ.get("ANYSHARD_TEST_DEVICE", "cpu")
+MOST_RANKS = float(os.environ.get("ANYSHARD_TEST_MAX_RANKS", "inf"))
 Case = Callable[..., None]
 
 
@@ -43,6 +44,8 @@ def on_ranks(
             name = arguments.get("backend")
             backend = find_backend(name) if name else None
             count = arguments.get("ranks", size) if backend is None or backend.communicates else 1
+            if count > MOST_RANKS:
+                pytest.skip(f"needs {count} ranks")
             lacks = backend is not None and needs in backend.lacks
             call = (case.__module__, case.__name__, arguments, needs if lacks else None)
             try:

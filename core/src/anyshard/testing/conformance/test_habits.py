@@ -227,7 +227,7 @@ def test_torchrun_is_not_needed(backend):
         del os.environ[name]
     # A process group that another launcher's script made, and then one plain process.
     with mock.patch.dict(os.environ, mpirun):
-        assert anyshard.init().device.index in (None, torch.distributed.get_rank())
+        assert anyshard.init().device.index in (None, int(mpirun["OMPI_COMM_WORLD_LOCAL_RANK"]))
         Twin(backend).train()
     torch.distributed.destroy_process_group()
     alone = Twin(backend)

@@ -82,7 +82,9 @@ def adagrad(model: nn.Module) -> torch.optim.Optimizer:
 
 def batch(index: int, rank: int = 0, size: int = 4) -> torch.Tensor:
     generator = torch.Generator().manual_seed(1000 * index + rank)
-    return torch.randn(size, 5, generator=generator).to(current_world().device)
+    # A blocking copy would wait for the device, and so hide an engine's missing waits.
+    x = torch.randn(size, 5, generator=generator, device="cpu")
+    return x.to(current_world().device, non_blocking=True)
 
 
 def squared_error(model: Any, x: torch.Tensor, rank: int = 0) -> torch.Tensor:
