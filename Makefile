@@ -3,19 +3,48 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PACKAGES := core plugins/ddp plugins/fsdp1 plugins/fsdp2 plugins/zero
 EDITABLE := $(addprefix -e ./,$(PACKAGES)) rich typer
-SUITE := -m pytest -n auto --maxprocesses 8 --dist worksteal tests --pyargs anyshard.testing.conformance
+PYTEST := -m pytest -n auto --maxprocesses 8 --dist worksteal
+CONFORMANCE := anyshard.testing.conformance
+SUITE := $(PYTEST) tests --pyargs $(CONFORMANCE)
 # The oldest and the newest torch that the packages declare and that have been run.
 TORCH_VERSIONS ?= 2.11.0 2.16.0
 # Without cached bytecode, every rank of every test would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench test-torch-versions
+SIMULATED := $(BIN)/python tools/simulated_gpu
+GPU_SUITE := $(PYTEST) tests/test_gpu.py tests/test_races.py --pyargs $(CONFORMANCE)
+
+.PHONY: demo demo-simulated-gpu test test-quick test-simulated-gpu test-simulated-gpu-slice
+.PHONY: test-gpu gpu-wheels lint bench test-torch-versions
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(if $(TEXT),--text '$(TEXT)')
 
 test: .venv/installed-dev
 	$(BIN)/python $(SUITE)
+
+test-quick: .venv/installed-dev
+	$(BIN)/python $(PYTEST) $(addprefix tests/test_,data.py format.py settings.py world.py) \
+	  --pyargs $(addprefix $(CONFORMANCE).test_,step files whole_parameters)
+
+demo-simulated-gpu: .venv/installed
+	$(SIMULATED) examples/demo.py --device cuda $(if $(TEXT),--text '$(TEXT)')
+
+test-simulated-gpu: .venv/installed-dev
+	$(SIMULATED) $(GPU_SUITE)
+
+test-simulated-gpu-slice: .venv/installed-dev
+	$(SIMULATED) $(GPU_SUITE).test_devices $(CONFORMANCE).test_step
+
+# It installs nothing from an index, so it takes whichever Python has torch for the GPUs.
+test-gpu:
+	$(PYTHON) tools/real_gpu.py
+
+# On a machine with a network: what a GPU machine without one may lack, for its GPU_PYTHON.
+gpu-wheels: .venv/installed
+	$(BIN)/python -m pip wheel --quiet --no-deps -c constraints.txt -w wheels deepspeed
+	$(BIN)/python -m pip download --quiet -d wheels --only-binary :all: \
+	  $(if $(GPU_PYTHON),--python-version $(GPU_PYTHON)) -r tools/gpu-requirements.txt
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

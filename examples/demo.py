@@ -55,10 +55,13 @@ def compare(out, expected_loss, expected):
     return float(loss), torch.tensor([*gaps, abs(float(loss) - expected_loss)]).max().item()
 
 
-def main(text):
-    # The demo runs the same everywhere: CPU ranks, on loopback.
+def main(text, device):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=loopback, CUDA_VISIBLE_DEVICES="")
+    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif torch.cuda.device_count() < max(ranks for _, ranks in RELAY):
+        sys.exit(f"The relay needs three GPUs, and there are {torch.cuda.device_count()}.")
     expected_loss, expected = plain_run(text)
     columns = (
         "backend",
@@ -108,4 +111,5 @@ def main(text):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", help="a file to learn from")
-    main(parser.parse_args().text)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    main(**vars(parser.parse_args()))
