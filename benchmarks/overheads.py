@@ -8,9 +8,9 @@ import timeit
 import torch
 
 import anyshard
-from anyshard._files import manifest
-from anyshard._files.reader import Reader
-from anyshard._kernel.regions import Region
+from anyshard._checkpoint import manifest
+from anyshard._checkpoint.reader import Reader
+from anyshard._shards.regions import Region
 from measuring import Figure
 
 TENSORS, RANKS, COLUMNS = 1000, 1024, 64

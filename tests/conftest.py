@@ -75,7 +75,7 @@ def world():
 
 @pytest.fixture(autouse=True)
 def _no_world_leaks():
-    from anyshard._kernel.world import active_world
+    from anyshard._distributed.world import active_world
 
     yield
     if (left := active_world()) is not None:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import anyshard
-from anyshard._files import tensor_file
+from anyshard._storage import tensor_file
 from anyshard.testing.conformance.harness import on_ranks
 from test_durability import flip
 

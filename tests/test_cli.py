@@ -9,7 +9,7 @@ import transformers
 from typer.testing import CliRunner
 
 import anyshard
-from anyshard._cli import app
+from anyshard._cli.commands import app
 from anyshard.testing import check, run_ranks
 from anyshard.testing.conformance.twin import assert_close, built
 from backend_names import BACKENDS

@@ -16,7 +16,7 @@ from torch.utils.data import (
 )
 
 import anyshard
-from anyshard._data import dealing
+from anyshard._data import splitting
 from anyshard.testing import RankError, run_ranks
 from anyshard.testing.conformance.twin import assert_close
 
@@ -134,9 +134,9 @@ def test_a_stream_refuses_another_rank_count(tmp_path):
 @given(st.integers(0, 60), st.integers(1, 5), st.integers(2, 5))
 def test_dealing_loses_and_repeats_nothing(count, ranks, size):
     order, waiting, batches = iter(range(count)), [], []
-    while taken := dealing.take_round(order, waiting, ranks, size, drop_last=False):
-        batches += [dealing.share(taken, rank, ranks) for rank in range(ranks)]
-    assert len(batches) == ranks * dealing.count_rounds(count, ranks, size, drop_last=False)
+    while taken := splitting.take_round(order, waiting, ranks, size, drop_last=False):
+        batches += [splitting.share(taken, rank, ranks) for rank in range(ranks)]
+    assert len(batches) == ranks * splitting.count_rounds(count, ranks, size, drop_last=False)
     assert all(1 <= len(batch) <= size for batch in batches)
     if count >= ranks and (count <= ranks * size or count >= 2 * ranks):
         assert [*itertools.chain(*batches)] == list(range(count))

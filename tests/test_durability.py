@@ -17,7 +17,8 @@ import torch
 import torch.distributed as dist
 
 import anyshard
-from anyshard._files import manifest, offline, saving, tensor_file
+from anyshard._checkpoint import manifest, offline, saving
+from anyshard._storage import tensor_file
 from anyshard.testing import RankError, run_ranks
 from anyshard.testing.conformance.twin import Net, assert_close
 from runs import Run
@@ -275,7 +276,7 @@ def test_a_checkpoint_that_does_not_fit_is_not_passed_over(tmp_path):
 def test_a_normal_exit_waits_for_a_background_save(tmp_path):
     script = f"""
         import time, torch, anyshard
-        from anyshard._files import tensor_file
+        from anyshard._storage import tensor_file
         write = tensor_file.write
         tensor_file.write = lambda *args: time.sleep(0.5) or write(*args)
         models = {{"model": torch.nn.Linear(2, 2)}}

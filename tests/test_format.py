@@ -14,9 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anyshard
-from anyshard._files import manifest, reader, saving, tensor_file
-from anyshard._files.contents import Piece
-from anyshard._kernel.regions import Region
+from anyshard._checkpoint import manifest, reader, saving
+from anyshard._checkpoint.contents import Piece
+from anyshard._shards.regions import Region
+from anyshard._storage import tensor_file
 from test_resume_anywhere import FORMAT_1
 
 KEY = ("models", "m", "t")

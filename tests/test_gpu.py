@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
 import anyshard
-from anyshard._kernel.joining import choose_device
+from anyshard._distributed.launch import choose_device
 from anyshard.testing import run_ranks
 from anyshard.testing.conformance.harness import MOST_RANKS
 from anyshard.testing.conformance.twin import Net, Twin, adamw, assert_close, batch, squared_error

@@ -48,7 +48,7 @@ TRAIN = """
     assert not {"torch.distributed.fsdp", "deepspeed", "anyshard_ddp"} & sys.modules.keys()
     # Imported once for all ranks: what torch's optimizers need, and the engine.
     import torch._dynamo
-    from anyshard._kernel.discovery import load_backend
+    from anyshard._plugins.discovery import load_backend
 
     for backend in sys.argv[1:]:
         if backend == "refusals":

@@ -13,7 +13,7 @@ import warnings
 import pytest
 
 import anyshard
-from anyshard._kernel import launchers
+from anyshard._distributed import launchers
 
 SCRIPT = """
 import json, pathlib, sys

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import anyshard
-from anyshard._kernel.world import active_world
+from anyshard._distributed.world import active_world
 from anyshard.testing import run_ranks
 from anyshard.testing.conformance.twin import Block, Net, assert_close, named_state, squared_error
 

@@ -196,7 +196,7 @@ def test_a_write_waits_for_a_prefetch_that_no_unit_used(backend, offload):
 
 
 def loading_through_raw_memory(folder):
-    from anyshard._files import reader
+    from anyshard._checkpoint import reader
 
     # The checker cannot see a read from a file into memory, so tell it with a write of torch's.
     raw_bytes = reader.raw_bytes

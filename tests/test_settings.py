@@ -9,9 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 import anyshard
 from anyshard import ConfigError, SizePolicy, UnsupportedError
-from anyshard._kernel import planning
-from anyshard._kernel.config import parse_settings
-from anyshard._kernel.discovery import find_backend
+from anyshard._plan import planning
+from anyshard._plan.config import parse_settings
+from anyshard._plugins.discovery import find_backend
 from anyshard.testing import run_ranks
 from anyshard.testing.conformance.harness import on_ranks
 from anyshard.testing.conformance.test_models import Odd

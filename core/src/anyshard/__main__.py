@@ -5,7 +5,7 @@ import sys
 
 def main() -> None:
     try:
-        from anyshard._cli import app
+        from anyshard._cli.commands import app
     except ModuleNotFoundError as error:
         if error.name not in ("typer", "rich"):
             raise

@@ -9,13 +9,12 @@ from typing import Any, final
 import torch
 from torch import nn
 
-from anyshard._kernel import state as states
-from anyshard._kernel.config import is_number, require
-from anyshard._kernel.errors import ConfigError, StateError, listing
-from anyshard._kernel.names import Include, select
-from anyshard._kernel.registry import get_facade
-from anyshard._kernel.session import Scope
-from anyshard._kernel.shards import Shard
+from anyshard._errors import ConfigError, StateError, is_number, listing, require
+from anyshard._facade.registry import get_facade
+from anyshard._facade.session import ModelView
+from anyshard._shards.names import Include, select
+from anyshard._shards.pieces import as_piece, fitted
+from anyshard._shards.shard import Shard
 
 
 @final
@@ -58,7 +57,7 @@ class EMA:
         """Collective. Give the model the averages for the block, then its own values, exactly."""
         call, session = "EMA.swapped", self._scope().session
         averages, names = self._at_rest(), set(self._names.values())
-        session.peers.roll_call(call)
+        session.peers.check_collective(call)
         with session.writing(call, names):
             live = self._live()
             own = {key: shard.data.clone() for key, shard in live.items()}
@@ -75,21 +74,19 @@ class EMA:
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's pieces. A `Checkpointer` saves the average for any backend instead."""
-        pieces = {key: states.as_piece(shard) for key, shard in self._averages.items()}
+        pieces = {key: as_piece(shard) for key, shard in self._averages.items()}
         return {"decay": self.decay, "averages": pieces}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved, averages = state["averages"], self._at_rest()
         if differing := saved.keys() ^ averages.keys():
             raise StateError(f"The saved EMA and this one differ in {listing(sorted(differing))}.")
-        pieces = {
-            key: states.fitted(key, saved[key], shard.region) for key, shard in averages.items()
-        }
+        pieces = {key: fitted(key, saved[key], shard.region) for key, shard in averages.items()}
         for key, piece in pieces.items():
             averages[key].data.copy_(piece)
         self.decay = state["decay"]
 
-    def _scope(self) -> Scope:
+    def _scope(self) -> ModelView:
         return get_facade(self._model)._scope()
 
     def _live(self) -> dict[str, Shard]:

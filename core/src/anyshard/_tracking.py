@@ -17,11 +17,10 @@ from typing import Any, Self, final
 import torch
 import torch.distributed as dist
 
-from anyshard._kernel import launchers
-from anyshard._kernel.config import is_number, require, require_count
-from anyshard._kernel.declarations import TrackerSink
-from anyshard._kernel.discovery import catalog
-from anyshard._kernel.errors import ConfigError, StateError, listing
+from anyshard._distributed import launchers
+from anyshard._errors import ConfigError, StateError, is_number, listing, require, require_count
+from anyshard._plugins.declarations import TrackerSink
+from anyshard._plugins.discovery import catalog
 
 
 @final

@@ -3,15 +3,15 @@
 docs/writing-a-backend.md describes it; `anyshard.hookspecs` has the hooks.
 """
 
-from anyshard._kernel.brackets import eager
-from anyshard._kernel.declarations import Backend, Binding, Found, TrackerSink
-from anyshard._kernel.names import ModelMap, Slot
-from anyshard._kernel.patching import REMOVED, find_enclosing, hooks_suspended, replaced, shadowed
-from anyshard._kernel.peers import Peers
-from anyshard._kernel.plan import Plan
-from anyshard._kernel.shards import Shard
-from anyshard._kernel.units import Unit
-from anyshard._kernel.watcher import BackwardWatcher, differentiable_tensors, in_backward, weakly
+from anyshard._distributed.peers import Peers
+from anyshard._facade.around_forward import eager
+from anyshard._facade.patching import REMOVED, find_enclosing, hooks_suspended, replaced, shadowed
+from anyshard._plan.units import Unit
+from anyshard._plugins.declarations import Backend, Binding, Found, TrackerSink
+from anyshard._shards.names import ModelMap, Slot
+from anyshard._shards.shard import Shard
+from anyshard._training.plan import Plan
+from anyshard._training.watcher import BackwardWatcher, differentiable_tensors, in_backward, weakly
 from anyshard.hookspecs import hookimpl
 
 __all__ = [

@@ -19,11 +19,11 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from anyshard._data import dealing, landmarks
+from anyshard._data import fingerprints, splitting
 from anyshard._data.randomness import PrivateRandom, derived_seed, seed_host
 from anyshard._data.shares import is_stateful, prepare_dataset
-from anyshard._kernel.errors import ConfigError
-from anyshard._kernel.world import Axis
+from anyshard._distributed.world import Axis
+from anyshard._errors import ConfigError
 
 _ENDLESS = 2**31 - 1
 _WORKER_OPTIONS = (
@@ -54,7 +54,7 @@ class Indexed:
         batches: Any = loader.batch_sampler
         plain = type(batches) is BatchSampler
         # A batch sampler of the user's own decides what a batch is, so its batches are dealt whole.
-        self._samplers = landmarks.samplers_of(loader)[plain:]
+        self._samplers = fingerprints.samplers_of(loader)[plain:]
         self._sampler: Any = self._samplers[0]
         self.predictable = type(self._sampler) in (SequentialSampler, RandomSampler)
         """Whether the seed and the epoch are known to decide the order."""
@@ -74,7 +74,7 @@ class Indexed:
         )
 
     def __len__(self) -> int:
-        return dealing.count_rounds(len(self._sampler), *self._rule)
+        return splitting.count_rounds(len(self._sampler), *self._rule)
 
     def run(self, seed: int, epoch: int, position: Any, rank: int) -> Iterator[tuple[Any, Any]]:
         """Yield each batch with the position after it."""
@@ -109,17 +109,21 @@ class Indexed:
         order, random = self._draw(seed, epoch)
         start, waiting = position["taken"] if position else 0, list[Any]()
         with random.active():
-            latest = deque(itertools.islice(order, start), maxlen=landmarks.LENGTH)
+            latest = deque(itertools.islice(order, start), maxlen=fingerprints.LENGTH)
         if position:
-            landmarks.warn_if_moved(position["landmark"], landmarks.landmark([*latest]), "sampler")
+            fingerprints.warn_if_moved(
+                position["landmark"], fingerprints.fingerprint([*latest]), "sampler"
+            )
         while True:
             with random.active():
-                taken = dealing.take_round(order, waiting, *self._rule)
+                taken = splitting.take_round(order, waiting, *self._rule)
             if not taken:
                 break
-            mine = dealing.share(taken, self._split.rank, self._split.size)
+            mine = splitting.share(taken, self._split.rank, self._split.size)
             latest.extend(taken)
-            stops.append({"taken": start + len(taken), "landmark": landmarks.landmark([*latest])})
+            stops.append(
+                {"taken": start + len(taken), "landmark": fingerprints.fingerprint([*latest])}
+            )
             yield derived_seed(seed, epoch, start, rank), mine[0] if self._dealt_whole else mine
             start += len(taken)
         if waiting and not self._drop_last:
@@ -217,8 +221,8 @@ class Streamed:
                 yield batch, loader.state_dict()
                 continue
             if count == 1:
-                first = landmarks.landmark(batch)
-                landmarks.warn_if_moved(
+                first = fingerprints.fingerprint(batch)
+                fingerprints.warn_if_moved(
                     position["landmark"] if position else first, first, "stream"
                 )
             if not position or count > position["taken"]:

@@ -14,11 +14,10 @@ import torch.distributed as dist
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, IterableDataset
 
-from anyshard._data import landmarks
+from anyshard._data import fingerprints
 from anyshard._data.epochs import Indexed, Streamed
-from anyshard._kernel.config import require, require_count
-from anyshard._kernel.errors import ConfigError, StateError
-from anyshard._kernel.world import Axis, current_world
+from anyshard._distributed.world import Axis, current_world
+from anyshard._errors import ConfigError, StateError, require, require_count
 
 
 @final
@@ -35,13 +34,13 @@ class PreparedLoader:
         # Drawn as torch's own shuffling is, so that the user's seed decides it.
         source = loader.generator or torch.default_generator
         seed = int(torch.randint(2**62, (), generator=source, device=source.device))
-        world._peers.roll_call("prepare_dataloader")
-        mine = (seed, self._length, tuple(landmarks.subsets_of(loader.dataset)))
+        world._peers.check_collective("prepare_dataloader")
+        mine = (seed, self._length, tuple(fingerprints.subsets_of(loader.dataset)))
         seeds, lengths, subsets = zip(
             *world._peers.exchange(mine, "prepare_dataloader"), strict=True
         )
         self._seed: int = seeds[0]
-        split = split and not landmarks.is_split_already(loader)
+        split = split and not fingerprints.is_split_already(loader)
         if split and len(set(lengths)) > 1:
             split = False
             warnings.warn(
@@ -96,7 +95,7 @@ class PreparedLoader:
         if self._differs_by_rank or getattr(self._source, "predictable", True):
             return
         call, peers = "A pass over a prepared loader", self._world._data_peers()
-        peers.roll_call(call)
+        peers.check_collective(call)
         if any(other != position for other in peers.exchange(position, call)):
             raise ConfigError(
                 "The sampler gives each rank another order, so splitting it would repeat some "

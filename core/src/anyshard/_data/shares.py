@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, Subset
 
-from anyshard._kernel.config import require
-from anyshard._kernel.world import current_world
+from anyshard._distributed.world import current_world
+from anyshard._errors import require
 
 
 class MapShare(Subset[Any]):

@@ -17,14 +17,13 @@ import attrs
 import torch
 from torch import nn
 
-from anyshard._files.checkpointer import Checkpointer
-from anyshard._kernel.config import is_number, require, require_count
-from anyshard._kernel.discovery import catalog, find_backend
-from anyshard._kernel.errors import ConfigError
-from anyshard._kernel.optimizer import prepare_optimizer
-from anyshard._kernel.registry import get_facade
-from anyshard._kernel.world import init, seed_all
-from anyshard._wrap import wrap
+from anyshard._checkpoint.checkpointer import Checkpointer
+from anyshard._distributed.world import init, seed_all
+from anyshard._errors import ConfigError, is_number, require, require_count
+from anyshard._facade.registry import get_facade
+from anyshard._optim.optimizer import prepare_optimizer
+from anyshard._plugins.discovery import catalog, find_backend
+from anyshard._wrap.wrap import wrap
 from anyshard.testing._memory import optimizer_bytes, parameter_bytes
 from anyshard.testing._ranks import RankError, run_ranks
 

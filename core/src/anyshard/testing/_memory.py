@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyshard._kernel.registry import get_facade
-from anyshard._kernel.shards import local_tensor
+from anyshard._facade.registry import get_facade
+from anyshard._shards.shard import local_tensor
 
 
 def parameter_bytes(model: nn.Module) -> int:

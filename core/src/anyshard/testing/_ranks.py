@@ -19,8 +19,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from anyshard._kernel.config import is_number, require, require_count
-from anyshard._kernel.errors import AnyshardError, ConfigError
+from anyshard._errors import AnyshardError, ConfigError, is_number, require, require_count
 from anyshard.testing._rank_process import Order, serve
 
 T = TypeVar("T")
@@ -32,8 +31,8 @@ _PRELOAD = [
     "torch._dynamo",
     "torch.distributed.fsdp",
     "torch.distributed.tensor",
-    "anyshard._wrap",
-    "anyshard._kernel.optimizer",
+    "anyshard._wrap.wrap",
+    "anyshard._optim.optimizer",
     serve.__module__,
 ]
 TIMEOUT_SECONDS = 120.0

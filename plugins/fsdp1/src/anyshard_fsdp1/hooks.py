@@ -62,8 +62,8 @@ def wrap(module: nn.Module, plan: Plan) -> nn.Module:
         return plan.master_dtype(name), dtypes[name], trainable
 
     units = plan.units(accepts=lambda p: p.ndim > 0 and p.is_floating_point(), kind=kind)
-    loose = model.slots.keys() - {name for unit in units for name in unit.names}
-    plan.place(name for name in model.slots if name in loose)
+    unmanaged = model.slots.keys() - {name for unit in units for name in unit.names}
+    plan.place(name for name in model.slots if name in unmanaged)
     for unit in units:
         plan.place(unit.names)
         originals = [model.parameter(name) for name in unit.names]
@@ -83,7 +83,7 @@ def wrap(module: nn.Module, plan: Plan) -> nn.Module:
                     cast_root_forward_inputs=False,
                     _module_classes_to_ignore=(),
                 ),
-                ignored_states=[model.parameter(name) for name in loose] or None,
+                ignored_states=[model.parameter(name) for name in unmanaged] or None,
                 **options,
             )
         for parent in list(module.modules()):

@@ -40,8 +40,8 @@ def wrap(module: nn.Module, plan: Plan) -> nn.Module:
         accepts=lambda p: p.ndim > 0 and (p.is_floating_point() or not mixed),
         kind=lambda name: dtypes[name] if mixed or model.parameter(name).requires_grad else None,
     )
-    loose = model.slots.keys() - {name for unit in units for name in unit.names}
-    plan.place(name for name in model.slots if name in loose)
+    unmanaged = model.slots.keys() - {name for unit in units for name in unit.names}
+    plan.place(name for name in model.slots if name in unmanaged)
     styles = tensor_parallel.match_styles(plan)
     dimensions = tuple(name for name in plan.mesh.mesh_dim_names or () if name != "tensor")
     options: dict[str, Any] = dict(config.options)
@@ -60,7 +60,7 @@ def wrap(module: nn.Module, plan: Plan) -> nn.Module:
                 reduce_dtype=config.precision.reduce,
                 cast_forward_inputs=False,
             ),
-            ignored_params={model.parameter(name) for name in loose},
+            ignored_params={model.parameter(name) for name in unmanaged},
             **options,
         )
         for name, original in zip(unit.names, originals, strict=True):

@@ -25,11 +25,11 @@ def recognise(module: nn.Module) -> Found | None:
     groups = _groups(module)
     managed = {id(p.sharded_param) for group in groups for p in group.fsdp_params}
     if groups:
-        stray = any(isinstance(p, DTensor) and id(p) not in managed for p in module.parameters())
-        stray |= not isinstance(module, FSDPModule) and "_is_fsdp_managed_module" in vars(module)
+        is_part = any(isinstance(p, DTensor) and id(p) not in managed for p in module.parameters())
+        is_part |= not isinstance(module, FSDPModule) and "_is_fsdp_managed_module" in vars(module)
     else:
-        stray = any("_is_fsdp_managed_module" in vars(inner) for inner in module.modules())
-    root: Any = find_enclosing(module, FSDPModule) if stray else None
+        is_part = any("_is_fsdp_managed_module" in vars(inner) for inner in module.modules())
+    root: Any = find_enclosing(module, FSDPModule) if is_part else None
     if root is not None:
         module, groups = root, _groups(root)
     if not groups:

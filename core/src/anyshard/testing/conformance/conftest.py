@@ -6,8 +6,8 @@ from typing import Any
 
 import pytest
 
-from anyshard._kernel.discovery import catalog, find_backend
-from anyshard._kernel.errors import BackendNotFoundError
+from anyshard._errors import BackendNotFoundError
+from anyshard._plugins.discovery import catalog, find_backend
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -13,10 +13,10 @@ from typing import Any
 import pytest
 import torch
 
-from anyshard._kernel.declarations import Backend
-from anyshard._kernel.discovery import find_backend
-from anyshard._kernel.errors import UnsupportedError
-from anyshard._kernel.world import active_world
+from anyshard._distributed.world import active_world
+from anyshard._errors import UnsupportedError
+from anyshard._plugins.declarations import Backend
+from anyshard._plugins.discovery import find_backend
 from anyshard.testing._ranks import RankError
 from anyshard.testing.conformance.kept_ranks import KeptRanks
 
@@ -67,7 +67,11 @@ def communicating(backend: Backend) -> bool:
 def slow_imports() -> list[str]:
     # An engine may touch CUDA as it is imported, which a forked rank could not use.
     engines = [f"{__package__}.preload"] if DEVICE == "cpu" else []
-    files = [f"anyshard._files.{name}" for name in ("checkpointer", "exporting", "weights")]
+    files = [
+        "anyshard._checkpoint.checkpointer",
+        "anyshard._weights.exporting",
+        "anyshard._weights.loading",
+    ]
     return [__name__, f"{__package__}.twin", *files, *engines]
 
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 import torch.distributed.optim
 import torch.distributed.pipelining  # noqa: F401
 
-from anyshard._kernel.discovery import catalog, load_backend
-from anyshard._kernel.errors import BackendNotFoundError
+from anyshard._errors import BackendNotFoundError
+from anyshard._plugins.discovery import catalog, load_backend
 
 for name in catalog().claims:
     # A broken backend fails its own cases, on the ranks.

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import anyshard
-from anyshard._kernel.discovery import find_backend
+from anyshard._plugins.discovery import find_backend
 from anyshard.testing.conformance.harness import communicating, on_ranks, right_or_refused
 from anyshard.testing.conformance.twin import (
     Block,

@@ -71,9 +71,9 @@ def test_an_optimizer_that_was_not_prepared_is_right_or_raises(backend):
         twin.original.step()
 
     inner = built(Net)
-    stray = sgd(inner)
+    unprepared = sgd(inner)
     twin.model = anyshard.wrap(inner, backend)
-    twin.facade, twin.optimizer = anyshard.get_facade(twin.model), stray
+    twin.facade, twin.optimizer = anyshard.get_facade(twin.model), unprepared
     twin.plain.zero_grad()
     with right_or_refused(anyshard.StateError):
         twin.backward(sync=False)

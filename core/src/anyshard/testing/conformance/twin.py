@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyshard._kernel.optimizer import prepare_optimizer
-from anyshard._kernel.registry import get_facade
-from anyshard._kernel.world import current_world
-from anyshard._wrap import wrap
+from anyshard._distributed.world import current_world
+from anyshard._facade.registry import get_facade
+from anyshard._optim.optimizer import prepare_optimizer
+from anyshard._wrap.wrap import wrap
 
 TOLERANCE = 1e-5
 Loss = Callable[[Any, torch.Tensor, int], torch.Tensor]

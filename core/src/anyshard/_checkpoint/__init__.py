@@ -1,0 +1,1 @@
+"""Checkpoints that any backend resumes, on any number of ranks."""

@@ -1,0 +1,160 @@
+"""One load: everything is planned and verified on every rank before anything changes."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from anyshard._checkpoint import manifest
+from anyshard._checkpoint.contents import Contents, restore_random_state
+from anyshard._checkpoint.manifest import Key
+from anyshard._checkpoint.metadata import read_metadata
+from anyshard._checkpoint.reader import Reader, Wanted
+from anyshard._distributed.peers import Peers
+from anyshard._ema import EMA
+from anyshard._errors import CheckpointError, StateError, listing
+from anyshard._facade.session import ModelView, Session
+from anyshard._optim import optimizer_state
+from anyshard._optim.optimizer import PreparedOptimizer
+from anyshard._shards.shard import Shard
+
+
+class Restore:
+    def __init__(self, reader: Reader, contents: Contents, peers: Peers) -> None:
+        """Plan and verify this rank's part. Nothing is communicated."""
+        self._reader, self._peers = reader, peers
+        self._wanted: list[Wanted] = []
+        self._user_states: list[Callable[[], object]] = []
+        self._reads: list[Callable[[], object]] = []
+        self._written: list[tuple[Session, Collection[str]]] = []
+        self._omitted: dict[str, list[str]] = {}
+        self.unclaimed: set[Key] = set()
+        """Saved tensors that this rank has no place for. Another pipeline stage may."""
+        self.claimed: set[Key] = set()
+        reader.check_sizes(range(peers.rank, len(reader.manifest.files), peers.size))
+        self._notes = read_metadata(reader)
+        same_ranks = len(reader.manifest.files) == peers.size
+        self._own = reader.load_object("ranks", str(peers.rank)) if same_ranks else None
+        try:
+            for title, scope in contents.scopes().items():
+                self._plan_model(title, scope)
+            for title, optimizer in contents.optimizers.items():
+                self._plan_optimizer(title, optimizer)
+            self._plan_states(contents)
+        except StateError as error:
+            raise CheckpointError(f"{reader.folder} does not fit: {error}") from error
+        reader.verify(self._wanted)
+
+    def apply(self, call: str) -> None:
+        """Collective. The user's objects go first: if one refuses, the model is untouched."""
+        self._peers.agree(call, partial(_run_all, self._user_states), CheckpointError)
+        with ExitStack() as stack:
+            for session, names in self._written:
+                stack.enter_context(session.writing(call, names))
+            self._peers.agree(call, partial(_run_all, self._reads), CheckpointError)
+        if self._own is not None:
+            restore_random_state(self._own["random"])
+        for title, omitted in self._omitted.items():
+            warnings.warn(
+                f"{self._reader.folder} is trainable-only. It lacks {len(omitted)} frozen tensors "
+                f"of {title!r}, which keep their present values: {listing(omitted, 4)}.",
+                stacklevel=4,
+            )
+
+    def _note(self, role: str, title: str, notes: Any = None) -> Any:
+        present = (self._notes if notes is None else notes)[role]
+        if title not in present:
+            raise StateError(
+                f"it has no {title!r} among its {role} ({listing(present) or 'none'})."
+            )
+        return present[title]
+
+    def _plan_shards(
+        self, prefix: Key, shards: dict[str, Shard], excused: Collection[str] = ()
+    ) -> None:
+        saved = self._reader.manifest.under(*prefix)
+        if missing := [key for key in shards if (key,) not in saved and key not in excused]:
+            raise StateError(f"{manifest.label(prefix)} lacks {listing(missing)}.")
+        self.unclaimed |= {(*prefix, *key) for key in saved if key[0] not in shards}
+        for key, shard in shards.items():
+            if (found := saved.get((key,))) is None:
+                continue
+            if found.spec.shape != shard.shape:
+                raise StateError(
+                    f"{key!r} was saved with shape {found.spec.shape}, not {shard.shape}."
+                )
+            self.claimed.add((*prefix, key))
+            self._wanted.append(self._reader.plan((*prefix, key), shard.region))
+            self._reads.append(partial(self._reader.read, self._wanted[-1], shard.data))
+
+    def _plan_model(self, title: str, scope: ModelView) -> None:
+        note, session = self._note("models", title), scope.session
+        session.require_not_summoned("load")
+        shards, extras = session.state_shards(), session.model.extra_states()
+        wanted: dict[str, Shard] = {}
+        for key, name in scope.keys().items():
+            if name in extras:
+                if key not in note["extra"]:
+                    raise StateError(f"models/{title} lacks {key!r}.")
+                self._user_states.append(partial(extras[name].set_extra_state, note["extra"][key]))
+            elif wanted.setdefault(note["aliases"].get(key, key), shards[name]) is not shards[name]:
+                raise StateError(f"{key!r} was tied to another tensor, and now is not.")
+        if len({shard.name for shard in wanted.values()}) < len(wanted):
+            raise StateError(f"models/{title} has separate tensors that are tied now.")
+        self._plan_shards(("models", title), wanted, set(note["omitted"]))
+        self._written.append((session, {shard.name for shard in wanted.values()}))
+        if note["omitted"]:
+            self._omitted[title] = note["omitted"]
+
+    def _plan_optimizer(self, title: str, optimizer: PreparedOptimizer) -> None:
+        optimizer._require_usable("load")
+        note, bound = self._note("optimizers", title), optimizer._bound
+        restoring = optimizer_state.Restoring(bound, note["groups"])
+
+        def read(name: str, key: str, wanted: Wanted) -> None:
+            spec = self._reader.manifest.tensors[wanted.key].spec
+            self._reader.read(wanted, restoring.target(name, key, *spec))
+
+        for (name, key), saved in self._reader.manifest.under("optimizers", title).items():
+            full = ("optimizers", title, name, key)
+            (self.claimed if name in bound.parameters else self.unclaimed).add(full)
+            if name in restoring.held:
+                self._wanted.append(
+                    self._reader.plan(full, restoring.region(name, key, saved.spec.shape))
+                )
+                self._reads.append(partial(read, name, key, self._wanted[-1]))
+        self._reads += [partial(restoring.set_value, *entry) for entry in note["values"]]
+        self._reads.append(restoring.commit)
+        if optimizer._loss_scale is not None and note["loss_scale"] is not None:
+            self._reads.append(partial(optimizer._loss_scale.load_state_dict, note["loss_scale"]))
+
+    def _plan_states(self, contents: Contents) -> None:
+        per_rank = contents.per_rank()
+        for (role, title), state in per_rank.items():
+            if self._own is None:
+                raise StateError(
+                    f"{title!r} is kept per rank, and was saved on "
+                    f"{len(self._reader.manifest.files)} ranks, not {self._peers.size}. "
+                    "Use as many ranks, or leave it out."
+                )
+            self._user_states.append(
+                partial(state.load_state_dict, self._note(role, title, self._own))
+            )
+        for title, state in contents.states.items():
+            if isinstance(state, EMA):
+                self._reads.append(
+                    partial(setattr, state, "decay", self._note("states", title)["decay"])
+                )
+                self._plan_shards(("states", title), state._at_rest())
+            elif ("states", title) not in per_rank:
+                self._user_states.append(
+                    partial(state.load_state_dict, self._note("states", title))
+                )
+
+
+def _run_all(actions: list[Callable[[], object]]) -> None:
+    for action in actions:
+        action()

@@ -1,0 +1,191 @@
+"""The commands of `anyshard`. Each imports what it needs, so that `--help` is quick."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from anyshard._cli.printing import print_json, print_table, progress_bar, reporting, say
+
+app = typer.Typer(
+    help="One training loop, any engine, the numbers of a single process.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+Checkpoint = Annotated[
+    Path, typer.Argument(help="A checkpoint, or a directory of them for its newest.")
+]
+
+
+@app.command()
+def backends(as_json: AsJson = False) -> None:
+    """List the backends that are installed, broken or missing, and why."""
+    from anyshard._plugins.discovery import survey
+
+    with redirect_stdout(sys.stderr):
+        rows = [
+            {"name": name, "status": status, "detail": detail} for name, status, detail in survey()
+        ]
+    if as_json:
+        print_json(rows)
+    else:
+        print_table(("backend", "status", "detail"), (row.values() for row in rows))
+
+
+@app.command()
+def inspect(
+    path: Checkpoint,
+    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show what a checkpoint holds."""
+    from anyshard._checkpoint import offline
+
+    with reporting(as_json), offline.open_checkpoint(path) as reader:
+        facts = offline.summary(reader)
+    if as_json:
+        print_json(facts)
+        return
+    say(f"{facts['path']}: step {facts['step']}, {facts['ranks']} ranks, {decimal(facts['bytes'])}")
+    roles = ("models", "optimizers", "states", "rank_states")
+    parts = [(role, name, part) for role in roles for name, part in facts[role].items()]
+    print_table(
+        ("kind", "name", "tensors", "size", "lacks"),
+        (
+            (
+                role,
+                name,
+                len(part["tensors"]),
+                decimal(part["bytes"]),
+                f"{len(part['omitted'])} frozen tensors" if part.get("omitted") else "",
+            )
+            for role, name, part in parts
+        ),
+    )
+    if tensors:
+        rows = (
+            (name, key, t["shape"], t["dtype"])
+            for _, name, part in parts
+            for key, t in part["tensors"].items()
+        )
+        print_table(("in", "tensor", "shape", "dtype"), rows)
+
+
+@app.command()
+def verify(path: Checkpoint, as_json: AsJson = False) -> None:
+    """Check every byte of a checkpoint. Exits with 1 if it is damaged."""
+    from anyshard._checkpoint import offline
+
+    with (
+        reporting(as_json),
+        offline.open_checkpoint(path) as reader,
+        progress_bar("Verifying") as advance,
+    ):
+        problems = offline.problems(reader, advance)
+    if as_json:
+        print_json({"path": str(reader.folder), "ok": not problems, "problems": problems})
+    else:
+        for line in problems or [f"{reader.folder} is whole."]:
+            say(line)
+    raise typer.Exit(int(bool(problems)))
+
+
+@app.command()
+def export(
+    path: Checkpoint,
+    directory: Annotated[Path, typer.Argument(help="Where to write.")],
+    model: Annotated[str | None, typer.Option(help="Which model, if there are several.")] = None,
+    include: Annotated[str | None, typer.Option(help="A regex on tensor names.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="fp32, bf16 or fp16.")] = None,
+    max_shard_size: Annotated[str, typer.Option(help="The largest file to write.")] = "5GB",
+    as_json: AsJson = False,
+) -> None:
+    """Write a checkpoint's model in the Hugging Face layout; for a PEFT model, its adapter."""
+    from anyshard._checkpoint import offline
+    from anyshard._shards.dtypes import as_float_dtype
+    from anyshard._weights import hub_layout
+
+    with (
+        reporting(as_json),
+        offline.open_checkpoint(path) as reader,
+        progress_bar("Exporting") as advance,
+    ):
+        count = offline.export(
+            reader,
+            directory,
+            advance,
+            model=model,
+            include=include,
+            dtype=as_float_dtype(dtype),
+            max_bytes=hub_layout.parse_size(max_shard_size),
+        )
+    if as_json:
+        print_json({"path": str(reader.folder), "directory": str(directory), "tensors": count})
+    else:
+        say(f"Wrote {count} tensors from {reader.folder} to {directory}.")
+
+
+@app.command()
+def check(
+    target: Annotated[
+        str, typer.Argument(metavar="FILE.py:FUNCTION", help="Returns (model, batches, loss).")
+    ],
+    backend: Annotated[
+        list[str] | None, typer.Option(help="May be repeated. Default: all.")
+    ] = None,
+    ranks: Annotated[int, typer.Option(help="How many CPU ranks.")] = 2,
+    steps: Annotated[int, typer.Option(help="How many steps to train.")] = 4,
+    tolerance: Annotated[float, typer.Option(help="The largest difference that passes.")] = 1e-5,
+    timeout: Annotated[float, typer.Option(help="Seconds for each backend.")] = 600,
+    as_json: AsJson = False,
+) -> None:
+    """Train, save and resume your model on each backend, and compare with one plain process."""
+    import attrs
+
+    from anyshard.testing import _check
+
+    with reporting(as_json), progress_bar("Checking") as advance, redirect_stdout(sys.stderr):
+        names, results = _check.choose_backends(backend), []
+        for name in names:
+            advance(0, len(names))
+            results += _check.check(
+                target, [name], ranks, steps=steps, tolerance=tolerance, timeout=timeout
+            )
+            advance(1, len(names))
+    if as_json:
+        print_json([attrs.asdict(result) for result in results])
+    else:
+        print_table(
+            (
+                "backend",
+                "result",
+                "largest difference",
+                "first to differ",
+                "parameters /rank",
+                "optimizer /rank",
+            ),
+            (
+                (
+                    r.backend,
+                    "ok" if r.ok else "error" if r.error else "differs",
+                    "" if r.error else f"{r.difference:.1e}",
+                    f"step {r.step}: {r.parameter}" if r.parameter else "",
+                    "" if r.error else decimal(r.parameter_bytes),
+                    "" if r.error else decimal(r.optimizer_bytes),
+                )
+                for r in results
+            ),
+        )
+        for note in dict.fromkeys(note for result in results for note in result.notes):
+            say(note)
+        for result in filter(lambda result: result.error, results):
+            say(f"\n{result.backend}:")
+            for line in str(result.error).splitlines():
+                say(line)
+    raise typer.Exit(int(not all(result.ok for result in results)))

@@ -1,0 +1,89 @@
+"""Process groups and device meshes over the five axes."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+# Outermost first: the axes that talk most get neighbouring ranks.
+AXES = ("pipeline", "replicate", "shard", "context", "tensor")
+Axes = tuple[str, ...]
+
+_COMBINED = (
+    ("replicate", "shard"),
+    ("shard", "context"),
+    ("shard", "context", "tensor"),
+    ("replicate", "shard", "context", "tensor"),
+)
+
+
+class RankMesh:
+    """Makes the shared groups at once, because making one later would need all ranks again.
+
+    With only the shard axis there are none, so some ranks may wrap a model without the others.
+    """
+
+    def __init__(self, sizes: Mapping[str, int], device_type: str, timeout: float) -> None:
+        self.sizes = {axis: sizes[axis] for axis in AXES}
+        self._device_type = device_type
+        self._ranks = torch.arange(dist.get_world_size(), device="cpu").view(*self.sizes.values())
+        self._groups: dict[Axes, Any] = {self._spanning(AXES): dist.group.WORLD}
+        self._meshes: dict[tuple[tuple[str, Axes], ...], DeviceMesh] = {}
+        for axes in (*((axis,) for axis in AXES), *_COMBINED):
+            if self._spanning(axes) not in ((), *self._groups):
+                self._groups[self._spanning(axes)], _ = dist.new_subgroups_by_enumeration(
+                    self._rows(axes).tolist(), timeout=timedelta(seconds=timeout)
+                )
+
+    def group(self, axes: Axes) -> dist.ProcessGroup:
+        """The ranks that differ from this one only along `axes`."""
+        return self._groups.get(self._spanning(axes)) or _group_of_one()
+
+    def place(self, axes: Axes) -> tuple[int, int]:
+        """The size of that group and this rank's index in it."""
+        group = self._groups.get(self._spanning(axes))
+        return (1, 0) if group is None else (group.size(), group.rank())
+
+    def mesh(self, dimensions: Mapping[str, Axes]) -> DeviceMesh:
+        """A mesh whose named dimensions each span some of the axes."""
+        key = tuple(dimensions.items())
+        if key not in self._meshes:
+            rows = self._rows(tuple(axis for axes in dimensions.values() for axis in axes))
+            mine = rows[(rows == dist.get_rank()).any(dim=1)]
+            groups = [self.group(axes) for axes in dimensions.values()]
+            self._meshes[key] = DeviceMesh.from_group(
+                groups,
+                self._device_type,
+                mine.view([group.size() for group in groups]),
+                mesh_dim_names=tuple(dimensions),
+            )
+        return self._meshes[key]
+
+    def _spanning(self, axes: Axes) -> Axes:
+        return tuple(axis for axis in axes if self.sizes[axis] > 1)
+
+    def _rows(self, axes: Axes) -> torch.Tensor:
+        inner = [AXES.index(axis) for axis in axes]
+        outer = [dim for dim in range(len(AXES)) if dim not in inner]
+        width = math.prod(self.sizes[axis] for axis in axes)
+        return self._ranks.permute(*outer, *inner).reshape(-1, width)
+
+
+_alone: weakref.WeakKeyDictionary[Any, dist.ProcessGroup] = weakref.WeakKeyDictionary()
+
+
+def _group_of_one() -> dist.ProcessGroup:
+    if dist.group.WORLD not in _alone:
+        # Later groups are named by this count, so it must stay the same on every rank.
+        known = dist.distributed_c10d._world
+        count = known.group_count
+        group: Any = dist.new_group([dist.get_rank()], use_local_synchronization=True)
+        _alone[dist.group.WORLD], known.group_count = group, count
+    return _alone[dist.group.WORLD]

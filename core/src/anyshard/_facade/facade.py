@@ -1,0 +1,173 @@
+"""The typed front of the hooks."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Literal, final
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from anyshard._distributed.peers import Peers
+from anyshard._errors import ModuleFreedError, UnsupportedError, require
+from anyshard._facade import clipping, state_dicts, summoning
+from anyshard._facade.handle import SessionHandle
+from anyshard._facade.session import ModelView, Session, layers
+from anyshard._plugins.declarations import API_VERSION, Backend
+from anyshard._plugins.discovery import hook_relay
+from anyshard._shards.names import Include
+
+StateScope = Literal["full", "rank0", "sharded"]
+
+
+@final
+class Facade:
+    """What a trainer needs from an engine, with the same meaning on each. See `get_facade`."""
+
+    __slots__ = ("__weakref__", "_handle", "_part")
+
+    def __init__(
+        self,
+        module: nn.Module,
+        hooks: object,
+        *,
+        backend: str = "custom",
+        sharded: bool = False,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        """Make a facade from your own hook implementations, for `set_facade`."""
+        require(isinstance(module, nn.Module), "module", "an nn.Module", type(module))
+        declared, relay = (
+            Backend(backend, api_version=API_VERSION, sharded=sharded),
+            hook_relay(hooks),
+        )
+        self._handle = SessionHandle(
+            module,
+            declared,
+            lambda root, step_state: Session(declared, relay, root, Peers(group), step_state),
+        )
+        self._part: weakref.ref[nn.Module] | None = None
+
+    @classmethod
+    def _of(cls, handle: SessionHandle, part: nn.Module | None = None) -> Facade:
+        facade = cls.__new__(cls)
+        facade._handle, facade._part = handle, None if part is None else weakref.ref(part)
+        return facade
+
+    def _scope(self) -> ModelView:
+        session = self._handle.session()
+        if self._part is None:
+            return ModelView(session, "")
+        for layer in layers(self.module):
+            if (path := session.model.path_of(layer)) is not None:
+                return ModelView(session, path)
+        raise ModuleFreedError("This submodule is no longer a part of its wrapped model.")
+
+    @property
+    def backend(self) -> str:
+        return self._handle.present_backend().name
+
+    @property
+    def sharded(self) -> bool:
+        """Whether parameters are sharded at rest."""
+        return self._handle.present_backend().sharded
+
+    @property
+    def module(self) -> nn.Module:
+        """The module to call."""
+        root = self._handle.module()
+        part = None if self._part is None else self._part()
+        return root if part is None else part
+
+    @property
+    def unwrapped(self) -> nn.Module:
+        """The user's own module."""
+        scope = self._scope()
+        return scope.session.model.modules[scope.path]
+
+    @property
+    def shapes(self) -> dict[str, torch.Size]:
+        """The true shape of each parameter, named as by `named_parameters()` of the plain model."""
+        scope = self._scope()
+        shards = scope.session.at_rest
+        return {key: torch.Size(shards[name].shape) for key, name in scope.parameter_keys().items()}
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Add to the gradients, averaged over the data-parallel ranks."""
+        scalar = isinstance(loss, torch.Tensor) and loss.numel() == 1
+        require(scalar, "loss", "a tensor with one element", getattr(loss, "shape", loss))
+        session = self._handle.session()
+        session.require_not_summoned("Backward")
+        session.backward(loss)
+
+    @contextmanager
+    def no_sync(self, enabled: bool = True) -> Iterator[None]:
+        """Defer the reduction of the enclosed forward and backward. Results do not change.
+
+        Each rank then holds whole gradients, so on a sharded backend this costs memory.
+        """
+        session = self._handle.session()
+        step_state = session.step_state
+        with ExitStack() as stack:
+            if enabled and not step_state.no_sync_depth:
+                stack.enter_context(session.no_sync())
+            step_state.no_sync_depth += bool(enabled)
+            try:
+                yield
+            finally:
+                step_state.no_sync_depth -= bool(enabled)
+
+    def clip_grad_norm(self, max_norm: float | None, norm_type: float = 2.0) -> torch.Tensor:
+        """Clip now, and return the global norm from before. With None, only measure."""
+        scope = self._scope()
+        names = scope.parameter_keys().values()
+        return clipping.clip_grad_norm([(scope.session, names)], max_norm, norm_type)
+
+    def summon_full_parameters(
+        self,
+        params: Iterable[str | torch.Tensor] | None = None,
+        *,
+        recurse: bool = True,
+        writeback: bool = True,
+        dtype: Literal["master", "compute"] = "master",
+    ) -> AbstractContextManager[Any]:
+        """Collective. Yield the user's module with whole parameters."""
+        return summoning.summon(
+            self._scope(), params, recurse=recurse, writeback=writeback, dtype=dtype
+        )
+
+    def state_dict(self, scope: StateScope = "full", *, include: Include = None) -> dict[str, Any]:
+        """CPU copies under the plain model's keys. Collective, unless `scope` is "sharded"."""
+        return state_dicts.state_dict(self._scope(), scope, include)
+
+    def load_state_dict(
+        self, state: Mapping[str, Any] | None, *, strict: bool = True, from_rank0: bool = False
+    ) -> state_dicts.LoadResult:
+        """Collective. Load a state of any scope, after checking it on every rank."""
+        return state_dicts.load_state_dict(self._scope(), state, strict, from_rank0)
+
+    def full_tensors(
+        self,
+        include: Include = None,
+        *,
+        dtype: torch.dtype | str | None = None,
+        device: torch.device | str | None = None,
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Collective. Yield whole copies of the state's tensors one at a time; consume them all."""
+        return state_dicts.full_tensors(self._scope(), include, dtype, device)
+
+    def close(self) -> None:
+        """Free the engine now. A sharded module is unusable afterwards."""
+        if self._part is not None:
+            raise UnsupportedError("A submodule cannot be closed alone. Close its model's facade.")
+        if not self._handle.closed and self._handle.root() is not None:
+            session = self._handle.session()
+            session.require_not_summoned("close")
+            session.close()
+            self._handle.closed = True
+
+    def __repr__(self) -> str:
+        return f"Facade(backend={self.backend!r})"

@@ -1,0 +1,211 @@
+"""Puts whole parameters into the user's module while the engine stands aside."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import attrs
+import torch
+from torch import nn
+
+from anyshard._errors import ConfigError, StateError, listing, require
+from anyshard._facade.around_forward import around_forward, open_stack
+from anyshard._facade.patching import REMOVED, hooks_suspended, replaced, shadowed
+from anyshard._facade.session import ModelView, Session
+from anyshard._shards.gathering import Gathering
+from anyshard._shards.shard import Shard
+
+_CALL = "summon_full_parameters"
+
+
+class Summoned:
+    """The state of the open summons of one module."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.shown: dict[str, bool] = {}
+        """The parameters that are whole now, and whether in master precision."""
+        self.compute = False
+        session.hooks.reshard(engine=session.engine)
+        self._at_rest = session.at_rest
+        self._trainable = set(session.trainable())
+
+    def shards(self) -> dict[str, Shard]:
+        views = dict(self._at_rest)
+        for name, is_master in self.shown.items():
+            if is_master:
+                whole = self._current(name)
+                views[name] = attrs.evolve(
+                    views[name], data=views[name].region.cut(whole), whole=whole
+                )
+        return views
+
+    @contextmanager
+    def showing(self, names: Collection[str], *, writeback: bool, compute: bool) -> Iterator[None]:
+        session = self.session
+        if writeback and not all(self.shown.get(name, True) for name in names):
+            raise StateError(f"{_CALL} cannot write back inside one with dtype='compute'.")
+        views = self.shards()
+        # Where the whole tensor is at hand, edits can go straight into it.
+        live = {n: w.data for n in names if writeback and (w := views[n].whole) is not None}
+        copied = [views[name] for name in names if name not in live]
+        gathered = all(view.whole is not None for view in copied)
+        wholes = live | dict(self._gather(copied, compute, locally=gathered))
+        edited: dict[str, torch.Tensor] = {}
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(shadowed(self, "compute", compute))
+                for name in names:
+                    self._install(stack, name, wholes[name], is_master=not compute)
+                try:
+                    yield
+                finally:
+                    edited = {name: self._current(name) for name in names if writeback}
+        finally:
+            self._write_back(edited, views)
+            if any(views[name].whole is None for name in edited):
+                session.hooks.publish(engine=session.engine, names=edited)
+            session.weights_written()
+
+    def gather_as_they_run(self, stack: ExitStack) -> None:
+        """Hook the modules whose parameters are still sharded."""
+        model = self.session.model
+        needs: dict[nn.Module, dict[str, None]] = defaultdict(dict)
+        for name, shard in self._at_rest.items():
+            if self.session.backend.sharded and name not in self.shown and shard.whole is None:
+                for module in (
+                    model.modules[shard.unit],
+                    *(slot.owner for slot in model.slots[name]),
+                ):
+                    needs[module][name] = None
+
+        def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
+            running = open_stack(module)
+            if missing := [name for name in needs[module] if name not in self.shown]:
+                running.enter_context(self.showing(missing, writeback=False, compute=self.compute))
+
+        for module in needs:
+            for handle in around_forward(module, enter):
+                stack.callback(handle.remove)
+
+    def _gather(
+        self, views: list[Shard], compute: bool, *, locally: bool
+    ) -> Iterable[tuple[str, torch.Tensor]]:
+        session = self.session
+        dtype = session.compute_dtype if compute else lambda name: None
+        if not locally:
+            return Gathering(views, session.peers, _CALL, via=session.device, dtype=dtype)
+        wholes = ((view.name, view.whole.detach()) for view in views if view.whole is not None)
+        return [
+            (name, whole.to(dtype(name) if whole.is_floating_point() else None, copy=True))
+            for name, whole in wholes
+        ]
+
+    def _install(
+        self, stack: ExitStack, name: str, whole: torch.Tensor, *, is_master: bool
+    ) -> None:
+        slots = self.session.model.slots[name]
+        parameter = slots[0].get()
+        kept = type(parameter) is nn.Parameter
+        if kept and (parameter.dtype, parameter.device) == (whole.dtype, whole.device):
+            # Keeping the object keeps the user's references good.
+            stack.callback(setattr, parameter, "data", parameter.data)
+            parameter.data = whole
+        else:
+            kept, parameter = False, nn.Parameter(whole, name in self._trainable)
+        if parameter.requires_grad:
+            handle = parameter.register_hook(_refuse_backward)
+            if kept:
+                stack.callback(handle.remove)
+        for owner, attribute in slots:
+            stack.enter_context(shadowed(owner, attribute, REMOVED))
+            stack.enter_context(replaced(owner._parameters, attribute, parameter))
+        stack.enter_context(replaced(self.shown, name, is_master))
+
+    def _current(self, name: str) -> torch.Tensor:
+        """Read from the module, because an edit may have rebound the parameter or its data."""
+        tensor, shape = self.session.model.parameter(name), self._at_rest[name].shape
+        if tensor is None or tensor.shape != shape:
+            raise StateError(
+                f"{name!r} was removed or lost its shape {shape} inside {_CALL}, so no edit was "
+                "written back. Change the model's structure before wrap()."
+            )
+        return tensor.data
+
+    @staticmethod
+    def _write_back(edited: dict[str, torch.Tensor], views: dict[str, Shard]) -> None:
+        for name, whole in edited.items():
+            view = views[name]
+            for target, source in ((view.whole, whole), (view.data, view.region.cut(whole))):
+                if target is not None and target.data_ptr() != source.data_ptr():
+                    target.data.copy_(source)
+
+
+def _refuse_backward(gradient: torch.Tensor) -> None:
+    raise StateError(f"Backward cannot run on what {_CALL} shows. Train outside of it.")
+
+
+@contextmanager
+def summon(
+    scope: ModelView, params: Any, *, recurse: bool, writeback: bool, dtype: str
+) -> Iterator[nn.Module]:
+    require(dtype in ("master", "compute"), "dtype", "'master' or 'compute'", dtype)
+    if dtype == "compute" and writeback:
+        raise ConfigError("dtype='compute' would round the masters. Pass writeback=False with it.")
+    session = scope.session
+    names = _choose(scope, params, recurse)
+    session.peers.check_collective(f"{_CALL}({len(names)} parameters, {writeback=}, {dtype=})")
+    with ExitStack() as stack:
+        summoned = session.step_state.summoned
+        outermost = summoned is None
+        if summoned is None:
+            summoned = Summoned(session)
+            stack.enter_context(session.hooks.summon(engine=session.engine))
+            if session.backend.sharded:
+                modules = session.model.modules.values()
+                stack.enter_context(hooks_suspended(modules, "torch.distributed.tensor"))
+            session.step_state.summoned = summoned
+            stack.callback(setattr, session.step_state, "summoned", None)
+        if not writeback:
+            for module in dict.fromkeys(session.model.modules.values()):
+                for attribute, buffer in list(module._buffers.items()):
+                    if buffer is not None:
+                        stack.enter_context(replaced(module._buffers, attribute, buffer.clone()))
+        stack.enter_context(
+            summoned.showing(names, writeback=writeback, compute=dtype == "compute")
+        )
+        if outermost:
+            summoned.gather_as_they_run(stack)
+        yield session.model.modules[scope.path]
+
+
+def _choose(scope: ModelView, params: Any, recurse: bool) -> list[str]:
+    session = scope.session
+    names = list(scope.parameter_keys().values())
+    if params is None:
+        if recurse or not session.backend.sharded:
+            return names
+        inside = f"{scope.path}." if scope.path else ""
+        units = {name: session.at_rest[name].unit for name in names}
+        return [name for name, unit in units.items() if not (unit and unit.startswith(inside))]
+    known: dict[Any, str] = {
+        key: name for key, name in scope.keys().items() if name in session.at_rest
+    }
+    for name in names:
+        for tensor in (session.parameters.get(name), session.model.parameter(name)):
+            known[id(tensor)] = name
+    items = [params] if isinstance(params, str | torch.Tensor) else list(params)
+    chosen = {
+        known.get(item if isinstance(item, str) else id(item), session.name_of(item))
+        for item in items
+    }
+    if None in chosen:
+        strangers = [item for item in items if isinstance(item, str) and item not in known]
+        raise ConfigError(
+            f"{listing(strangers) or 'A tensor in params'} is not a parameter of this module. "
+            f"Its parameters are {listing(scope.parameter_keys())}."
+        )
+    return [name for name in names if name in chosen]

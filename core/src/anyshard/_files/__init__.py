@@ -1,1 +1,0 @@
-"""Checkpoints, export and loading of weights, written once on shard views."""

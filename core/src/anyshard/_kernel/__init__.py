@@ -1,1 +1,0 @@
-"""The kernel. It knows no engine and no tool; docs/architecture.md is its map."""

@@ -1,0 +1,1 @@
+"""The prepared optimizer: a torch optimizer that steps this rank's pieces."""

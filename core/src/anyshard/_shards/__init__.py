@@ -1,0 +1,1 @@
+"""Shard views: which piece of each tensor a rank holds, and how pieces become whole tensors."""

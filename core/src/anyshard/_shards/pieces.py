@@ -1,0 +1,61 @@
+"""A rank's pieces as values in a state dict, and the way back into its shards."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from anyshard._distributed.peers import Peers
+from anyshard._errors import StateError
+from anyshard._shards.gathering import Gathering
+from anyshard._shards.regions import Region
+from anyshard._shards.shard import Shard
+
+CPU = torch.device("cpu")
+
+
+def as_piece(shard: Shard) -> Any:
+    """A copy for a sharded state: a tensor if it is whole, else a dict that says where it lies."""
+    data = shard.data.detach().to(CPU, copy=True)
+    if shard.region.is_whole:
+        return data.view(shard.shape)
+    return {"data": data, "shape": shard.shape, "at": shard.at}
+
+
+def is_piece(value: Any) -> bool:
+    return isinstance(value, Mapping) and value.keys() == {"data", "shape", "at"}
+
+
+def fitted(key: str, value: Any, region: Region) -> torch.Tensor:
+    """The part of a whole tensor or of a saved piece that belongs in `region`."""
+    if is_piece(value):
+        at = value["at"] if isinstance(value["at"], int) else tuple(value["at"])
+        if Region(tuple(value["shape"]), at, tuple(value["data"].shape)) != region:
+            raise StateError(
+                f"The piece of {key!r} was made on another rank, backend or number of ranks. "
+                "Move state between those with scope='full' or a Checkpointer."
+            )
+        data: torch.Tensor = value["data"]
+        return data
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.is_meta:
+        raise StateError(f"{key!r} must be a plain tensor with data, not {type(value).__name__}.")
+    if value.shape != region.shape:
+        raise StateError(f"{key!r} has shape {tuple(value.shape)}; the model's is {region.shape}.")
+    return region.cut(value.detach())
+
+
+def is_from_rank0(peers: Peers, state: Any, asked: bool, call: str) -> bool:
+    """A "rank0" state is recognised without being told: it is empty on the other ranks."""
+    answers = peers.exchange((asked, isinstance(state, Mapping) and len(state) > 0), call)
+    others_empty = answers[0][1] and not any(filled for _, filled in answers[1:])
+    return peers.size > 1 and (others_empty or any(wish for wish, _ in answers))
+
+
+def from_first_rank(
+    tensors: Mapping[str, torch.Tensor], peers: Peers, call: str, via: torch.device
+) -> Gathering:
+    """Hand the first rank's tensors to all, a bucket at a time. The others pass none."""
+    shards = [Shard(name, tensor.shape, tensor) for name, tensor in tensors.items()]
+    return Gathering(shards, peers, call, via=via)

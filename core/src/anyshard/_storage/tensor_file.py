@@ -1,0 +1,133 @@
+"""Writes a safetensors file as a stream, hashing it on the way.
+
+The safetensors library wants every tensor on the host at once, which a save must not cost.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import xxhash
+
+from anyshard._errors import CheckpointError
+
+BLOCK_BYTES = 1 << 20
+_CHUNK_BYTES = 8 << 20
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Written(NamedTuple):
+    size: int
+    checksums: str
+    """16 hex digits for each block."""
+    positions: dict[str, int]
+
+
+def dtype_name(dtype: torch.dtype, of: str) -> str:
+    if dtype not in _NAMES:
+        raise CheckpointError(
+            f"{of!r} is {dtype}, which safetensors cannot hold. Convert it first."
+        )
+    return _NAMES[dtype]
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor."""
+    return tensor.detach().view(-1).view(torch.uint8).numpy().data
+
+
+def write(path: Path, specs: Mapping[str, Spec], tensors: Iterable[torch.Tensor]) -> Written:
+    """Write `tensors`, which come in the order of `specs`, and flush them to the disk."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    starts, end = {}, 0
+    for key, spec in specs.items():
+        starts[key], end = end, end + spec.nbytes
+        dtype = dtype_name(spec.dtype, key)
+        entries[key] = {"dtype": dtype, "shape": spec.shape, "data_offsets": [starts[key], end]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
+
+    blocks, flushed = _BlockHasher(), 0
+    try:
+        with open(path, "wb", buffering=1 << 18) as file:
+            for chunk in _chunks(header, tensors):
+                blocks.update(chunk)
+                file.write(chunk)
+                # It keeps its whole tensor alive, and the next one may be about to be gathered.
+                del chunk
+                # Start the disk now, so that it works while the rest is being copied.
+                if blocks.size - flushed >= _CHUNK_BYTES and hasattr(os, "posix_fadvise"):
+                    os.posix_fadvise(
+                        file.fileno(), flushed, blocks.size - flushed, os.POSIX_FADV_DONTNEED
+                    )
+                    flushed = blocks.size
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise CheckpointError(f"Cannot write {path}: {error.strerror or error}.") from error
+    return Written(blocks.size, blocks.finish(), {k: len(header) + s for k, s in starts.items()})
+
+
+def _chunks(header: bytes, tensors: Iterable[torch.Tensor]) -> Iterator[memoryview]:
+    yield memoryview(header)
+    for tensor in tensors:
+        flat = tensor.detach().reshape(-1)
+        step = (BLOCK_BYTES if flat.is_cpu else _CHUNK_BYTES) // flat.itemsize
+        for start in range(0, len(flat), step):
+            yield raw_bytes(flat[start : start + step].cpu().contiguous())
+        del tensor, flat
+
+
+class _BlockHasher:
+    def __init__(self) -> None:
+        self.size = 0
+        self._hash = xxhash.xxh3_64()
+        self._done: list[str] = []
+
+    def update(self, data: memoryview) -> None:
+        while len(data):
+            room = BLOCK_BYTES - self.size % BLOCK_BYTES
+            self._hash.update(data[:room])
+            self.size += min(room, len(data))
+            data = data[room:]
+            if self.size % BLOCK_BYTES == 0:
+                self._done.append(self._hash.hexdigest())
+                self._hash.reset()
+
+    def finish(self) -> str:
+        return "".join(self._done) + (self._hash.hexdigest() if self.size % BLOCK_BYTES else "")

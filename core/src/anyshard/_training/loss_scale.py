@@ -1,0 +1,86 @@
+"""Dynamic loss scaling for fp16."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.autograd.graph import get_gradient_edge
+
+from anyshard._training.watcher import differentiable_tensors
+
+_GROWTH_INTERVAL = 2000
+
+
+class LossScale:
+    """Halves on overflow and doubles after a run of clean steps, like torch's GradScaler."""
+
+    def __init__(self) -> None:
+        self.value = 2.0**16
+        self.clean_steps = 0
+        self.applied: float | None = None
+        """The factor on the backward pass that is running, if it is a scaled one."""
+        self._exempt: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+    def exempt(self, leaf: torch.Tensor) -> None:
+        """Mark a leaf whose gradient is unscaled later, as a session's is after the reduction."""
+        self._exempt[id(leaf)] = leaf
+
+    def update(self, overflowed: bool) -> None:
+        self.clean_steps = 0 if overflowed else self.clean_steps + 1
+        if overflowed:
+            self.value = max(self.value / 2, 2.0**-14)
+        elif self.clean_steps >= _GROWTH_INTERVAL:
+            self.value, self.clean_steps = min(self.value * 2, 2.0**64), 0
+
+    @contextmanager
+    def scaled(self, loss: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Yield the loss to run backward on. Leaves of no wrapped module get true gradients."""
+        self.applied = self.value
+        try:
+            with ExitStack() as undo:
+                self._unscale_strangers([loss], set(), undo)
+                yield loss.float() * self.value
+        finally:
+            self.applied = None
+
+    def _unscale_strangers(self, roots: list[Any], hooked: set[Any], undo: ExitStack) -> None:
+        def recompute(function: Callable[..., Any], *inputs: Any) -> Any:
+            # The inputs are leaves only for now; their gradients go on into the outer graph.
+            for tensor in inputs:
+                if isinstance(tensor, torch.Tensor):
+                    self.exempt(tensor)
+            output = function(*inputs)
+            self._unscale_strangers(differentiable_tensors(output), hooked, undo)
+            return output
+
+        for node in _nodes(roots):
+            if hasattr(node, "variable"):
+                if id(node.variable) not in self._exempt and node not in hooked:
+                    hooked.add(node)
+                    undo.enter_context(node.variable.register_hook(lambda g: g / self.value))
+            elif hasattr(node, "run_function"):
+                # A reentrant checkpoint: its leaves appear only when backward recomputes it.
+                undo.callback(setattr, node, "run_function", node.run_function)
+                node.run_function = partial(recompute, node.run_function)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": self.value, "clean_steps": self.clean_steps}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.value, self.clean_steps = float(state["value"]), int(state["clean_steps"])
+
+
+def _nodes(roots: list[Any]) -> Iterator[Any]:
+    pending: list[Any] = [get_gradient_edge(root).node for root in roots if root.requires_grad]
+    seen: set[Any] = {None}
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            pending.extend(following for following, _ in node.next_functions)
+            yield node

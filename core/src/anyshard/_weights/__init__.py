@@ -1,0 +1,1 @@
+"""Weights in other programs' layouts: exporting them and loading them."""

@@ -1,0 +1,1 @@
+"""`wrap`, and the module that it returns."""

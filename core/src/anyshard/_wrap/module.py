@@ -1,0 +1,207 @@
+"""The module that `wrap` returns."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import nn
+
+from anyshard._errors import ModuleFreedError, UnsupportedError
+from anyshard._facade import state_dicts
+from anyshard._facade.around_forward import eager
+from anyshard._facade.handle import SessionHandle
+from anyshard._facade.registry import register
+from anyshard._facade.session import ModelView
+from anyshard._plan.config import Precision
+from anyshard._shards.names import join
+from anyshard._training import forward_hooks
+from anyshard._training.autocast import autocast
+from anyshard._training.session import TrainingSession
+from anyshard._training.watcher import in_backward, weakly
+
+
+class _Box:
+    def __init__(self, content: Any) -> None:
+        self.content = content
+
+
+class Entry(nn.Module):
+    """What the engine wraps. As its root, it lets any method of the model run like `forward`."""
+
+    def __init__(self, module: nn.Module, setting: Precision, device: torch.device) -> None:
+        super().__init__()
+        self.module = module
+        self.method = "__call__"
+        self.contexts: list[Callable[[], Any]] = [lambda: autocast(setting, device)]
+        self.finish: Callable[[Any], tuple[Any, list[torch.Tensor]]] = lambda output: (output, [])
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Any, list[torch.Tensor]]:
+        """Engines get a list of the tensors to hook, and the output in a box they leave shut."""
+        with ExitStack() as stack:
+            for context in self.contexts:
+                stack.enter_context(context())
+            output = getattr(self.module, self.method)(*args, **kwargs)
+        output, tensors = self.finish(output)
+        return _Box(output), tensors
+
+
+class Wrapped(nn.Module):
+    """Owns the engine. Other attributes are those of the user's module."""
+
+    def __init__(self, session: TrainingSession, entry: Entry) -> None:
+        super().__init__()
+        self._anyshard_engine = session.engine
+        self.training = entry.module.training
+        handle = SessionHandle(
+            self, session.backend, lambda root, _: root._anyshard_session, owned=True
+        )
+        vars(self).update(_anyshard_session=session, _anyshard_entry=entry, _anyshard_handle=handle)
+        entry.finish = eager(weakly(session.after_forward))
+        session.reduces = session.engine is not entry or session.backend.sharded
+        register(self, handle, (session.engine, entry, entry.module))
+        forward_hooks.install(session)
+        self.register_load_state_dict_post_hook(_show_engine)  # type: ignore[no-untyped-call]
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._anyshard_call("__call__", *args, **kwargs)
+
+    def _anyshard_call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        session = _begin_call(self, method)
+        if session is None:
+            return getattr(self._anyshard_entry.module, method)(*args, **kwargs)
+        try:
+            return self._anyshard_engine(*args, **kwargs)[0].content
+        finally:
+            _end_call(session)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("_anyshard", "__")):
+            return super().__getattr__(name)
+        if name in self._anyshard_session.config.methods:
+            return functools.partial(self._anyshard_call, name)
+        return getattr(self._anyshard_session.model.root, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        session = vars(self).get("_anyshard_session")
+        if session is None or name in vars(self) or hasattr(type(self), name):
+            return super().__setattr__(name, value)
+        root = session.model.root
+        if any(map(_has_parameters, (value, getattr(root, name, None)))):
+            raise UnsupportedError(
+                f"The engine has taken the parameters. Set {name!r} before wrap()."
+            )
+        return setattr(root, name, value)
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """Under the plain model's names. On a sharded backend they may be flat or empty."""
+        session = self._anyshard_session
+        shown = session.step_state.summoned.shown if session.step_state.summoned else ()
+        for key, name in session.model.aliases.items() if recurse else ():
+            if key == name or not remove_duplicate:
+                tensor = (
+                    session.model.parameter(name) if name in shown else session.parameters[name]
+                )
+                yield join(prefix, key), tensor
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        seen: set[int] = set()
+        for key, buffer in self._anyshard_session.model.buffers().items() if recurse else ():
+            if id(buffer) not in seen or not remove_duplicate:
+                seen.add(id(buffer))
+                yield join(prefix, key), buffer
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        session = self._anyshard_handle.session()
+        session.zero_grad(session.at_rest, set_to_none)
+
+    def state_dict(
+        self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
+    ) -> Any:
+        """The facade's full state, so this too is collective."""
+        full = state_dicts.state_dict(ModelView(self._anyshard_handle.session(), ""), "full", None)
+        destination = {} if destination is None else destination
+        destination.update({prefix + key: value for key, value in full.items()})
+        return destination
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        if assign:
+            raise UnsupportedError(
+                "assign=True would take the parameters from the engine. Omit it."
+            )
+        return state_dicts.load_state_dict(
+            ModelView(self._anyshard_handle.session(), ""), state_dict, strict, False
+        )
+
+    def _load_from_state_dict(
+        self, state: Any, prefix: str, _: Any, __: Any, missing: Any, unexpected: Any, ___: Any
+    ) -> None:
+        """How a module around this one loads it."""
+        own = {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
+        result = self.load_state_dict(own, strict=False)
+        missing += [prefix + key for key in result.missing_keys]
+        unexpected += [prefix + key for key in result.unexpected_keys]
+        # torch would go on into the children, and ask for the same tensors under other names.
+        self._modules["_anyshard_engine"] = None
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        session = self._anyshard_session
+        for dtype in {shard.data.dtype for shard in session.at_rest.values()}:
+            probe = torch.empty(0, dtype=dtype, device=session.device)
+            if (fn(probe).dtype, fn(probe).device) != (dtype, probe.device):
+                raise UnsupportedError(
+                    "A wrapped module cannot be cast or moved. Do that before wrap(), or use "
+                    "wrap(precision=...) and init(device=...)."
+                )
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise UnsupportedError(
+            "A wrapped module cannot be copied or pickled. Copy the model before wrap(), "
+            "or use its facade's state_dict()."
+        )
+
+    def __del__(self) -> None:
+        # During interpreter shutdown the engine may be half gone.
+        with suppress(Exception):
+            if not self._anyshard_handle.closed:
+                self._anyshard_session.close()
+
+
+def _show_engine(wrapped: Wrapped, keys: Any) -> None:
+    wrapped._modules["_anyshard_engine"] = wrapped._anyshard_session.engine
+
+
+def _has_parameters(value: Any) -> bool:
+    is_module = isinstance(value, nn.Module)
+    return any(True for _ in value.parameters()) if is_module else isinstance(value, nn.Parameter)
+
+
+@eager
+def _begin_call(wrapped: Wrapped, method: str) -> TrainingSession | None:
+    session: TrainingSession = wrapped._anyshard_session
+    if wrapped._anyshard_handle.closed:
+        raise ModuleFreedError("This module was closed. Build and wrap a new one.")
+    if session.step_state.summoned is not None:
+        return None
+    session.before_forward()
+    wrapped._anyshard_entry.method = method
+    session.calls_open += 1
+    return session
+
+
+@eager
+def _end_call(session: TrainingSession) -> None:
+    session.calls_open -= 1
+    backward_may_follow = torch.is_grad_enabled() and session.awaits_backward
+    if session.backend.sharded and not (backward_may_follow or session.calls_open or in_backward()):
+        session.hooks.reshard(engine=session.engine)
