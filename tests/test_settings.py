@@ -1,5 +1,6 @@
 """Validation of `wrap`, the choice of units, and options that belong to one engine."""
 
+import pickle
 import warnings
 
 import pytest
@@ -9,9 +10,13 @@ from torch.utils.checkpoint import checkpoint
 
 import anyshard
 from anyshard import ConfigError, SizePolicy, UnsupportedError
+from anyshard._distributed.mesh import AXES
+from anyshard._facade.session import unwrap
 from anyshard._plan import planning
 from anyshard._plan.config import parse_settings
+from anyshard._plan.units import arrange
 from anyshard._plugins.discovery import find_backend
+from anyshard.backend import ModelMap
 from anyshard.testing import run_ranks
 from anyshard.testing.conformance.harness import on_ranks
 from anyshard.testing.conformance.test_models import Odd
@@ -118,13 +123,25 @@ def marked():
         (Tied, {"units": [nn.Embedding, Block]}, ["blocks.0", "blocks.1"]),
     ],
 )
-def test_units(world, build, settings, expected):
-    plan = planning.make_plan(build(), find_backend("fsdp2"), parse_settings(settings), world)
-    *units, root = plan.units()
+def test_units(build, settings, expected):
+    model, config = ModelMap(build(), unwrap), parse_settings(settings)
+    plan = planning.plan_model(model, find_backend("fsdp2"), config, dict.fromkeys(AXES, 1))
+    *units, root = arrange(model, config, plan.unit_paths, model.slots, lambda name: None)
     assert sorted(unit.path for unit in units) == sorted(expected)
-    assert sorted(name for unit in (*units, root) for name in unit.names) == sorted(
-        plan.model.slots
-    )
+    assert sorted(name for unit in (*units, root) for name in unit.names) == sorted(model.slots)
+
+
+def test_planning_needs_no_ranks_and_keeps_nothing_of_the_model():
+    module = Net()
+    config = parse_settings({"precision": "bf16", "checkpoint_activations": True})
+    axes = dict.fromkeys(AXES, 1) | {"replicate": 16, "shard": 64}
+    plan = planning.plan_model(ModelMap(module, unwrap), find_backend("zero3"), config, axes)
+    assert not torch.distributed.is_initialized()
+    assert list(plan.mesh_axes) == ["replicate", "shard"]
+    assert plan.recomputed_paths == ("blocks.0", "blocks.1")
+    assert set(plan.compute_dtypes.values()) == {torch.bfloat16}
+    pickled = pickle.dumps(plan)
+    assert pickle.loads(pickled) == plan and b"Block" not in pickled and b"Tensor" not in pickled
 
 
 @on_ranks()
@@ -136,9 +153,8 @@ def test_engine_options_are_passed_on():
         with twin.facade.summon_full_parameters() as plain:
             assert_close(plain.state_dict(), twin.plain.state_dict(), "Summoned")
         twin.train(1)
-    assert not any(
-        m._use_orig_params for m in twin.model.modules() if hasattr(type(m), "fsdp_modules")
-    )
+    wrappers = twin.model._anyshard_engine._anyshard_accumulator.wrappers
+    assert len(wrappers) > 1 and not any(wrapper._use_orig_params for wrapper in wrappers)
     Twin("fsdp1", precision="bf16", **flat).train(tolerance=0.02)
     Twin("ddp", options={"gradient_as_bucket_view": False}).train()
     tuned = {"reduce_bucket_size": 50, "overlap_comm": True, "offload_optimizer": {"device": "cpu"}}

@@ -154,3 +154,15 @@ def test_activation_checkpointing_keeps_a_filled_cache():
         return model(input_ids=prompt(), labels=prompt(), past_key_values=cache).loss
 
     Twin("fsdp2", tiny, loss=loss, checkpoint_activations=True).train()
+
+
+@on_ranks()
+@every_backend
+def test_trainers_find_the_weights_to_decay(backend):
+    from transformers.trainer_pt_utils import get_parameter_names
+
+    def names(model):
+        return get_parameter_names(model, [torch.nn.LayerNorm], ["bias", "norm"])
+
+    expected = names(tiny())
+    assert len(expected) > 10 and names(anyshard.wrap(tiny(), backend)) == expected

@@ -88,7 +88,7 @@ def write_survey(path):
         )
     import torch
 
-    from anyshard._plugins.discovery import survey
+    from anyshard._cli.survey import survey
     from anyshard.testing import RankError, run_ranks
 
     gpus, ranks, backends = torch.cuda.device_count(), RANKS, survey()

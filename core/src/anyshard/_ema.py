@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from anyshard._errors import ConfigError, StateError, is_number, listing, require
-from anyshard._facade.registry import get_facade
-from anyshard._facade.session import ModelView
+from anyshard._facade.registry import view_of
+from anyshard._facade.view import ModelView
 from anyshard._shards.names import Include, select
 from anyshard._shards.pieces import as_piece, fitted
 from anyshard._shards.shard import Shard
@@ -24,10 +24,10 @@ class EMA:
     def __init__(self, model: nn.Module, decay: float, include: Include = None) -> None:
         self.decay = _checked(decay)
         self._model, self._swapped = model, False
-        scope = self._scope()
-        self._names = select(scope.parameter_keys(), include)
+        view = view_of(model)
+        self._names = select(view.parameter_keys(), include)
         if include is None:
-            trainable = set(scope.session.trainable())
+            trainable = view.trainable()
             self._names = {key: name for key, name in self._names.items() if name in trainable}
         if not self._names:
             raise ConfigError(
@@ -55,10 +55,10 @@ class EMA:
     @contextmanager
     def swapped(self) -> Iterator[None]:
         """Collective. Give the model the averages for the block, then its own values, exactly."""
-        call, session = "EMA.swapped", self._scope().session
+        call, view = "EMA.swapped", view_of(self._model)
         averages, names = self._at_rest(), set(self._names.values())
-        session.peers.check_collective(call)
-        with session.writing(call, names):
+        view.peers.check_collective(call)
+        with view.writing(call, names):
             live = self._live()
             own = {key: shard.data.clone() for key, shard in live.items()}
             for key, shard in live.items():
@@ -68,7 +68,7 @@ class EMA:
             yield
         finally:
             self._swapped = False
-            with session.writing(call, names):
+            with view.writing(call, names):
                 for key, shard in self._live().items():
                     shard.data.copy_(own[key])
 
@@ -86,17 +86,23 @@ class EMA:
             averages[key].data.copy_(piece)
         self.decay = state["decay"]
 
-    def _scope(self) -> ModelView:
-        return get_facade(self._model)._scope()
-
     def _live(self) -> dict[str, Shard]:
-        shards = self._scope().session.shards()
+        shards = view_of(self._model).shards()
         return {key: shards[name] for key, name in self._names.items()}
 
     def _at_rest(self) -> dict[str, Shard]:
         if self._swapped:
             raise StateError("The EMA is swapped in. Update, save or load it after that block.")
         return self._averages
+
+
+def averages_of(ema: EMA) -> dict[str, Shard]:
+    """This rank's live pieces of the averages, by key."""
+    return ema._at_rest()
+
+
+def view_of_ema(ema: EMA) -> ModelView:
+    return view_of(ema._model)
 
 
 def _checked(decay: float) -> float:

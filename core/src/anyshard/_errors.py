@@ -36,6 +36,10 @@ class CollectiveError(AnyshardError, RuntimeError):
     """The ranks did not make the same call."""
 
 
+class HookError(AnyshardError, TypeError):
+    """A plugin's hook returned something wrong."""
+
+
 def listing(items: Iterable[object], limit: int = 8) -> str:
     """Quote the first few items for a message."""
     quoted = [repr(item) for item in items]

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Self, final
+from typing import Any, Self, cast, final
 
 import torch
 import torch.distributed as dist
@@ -144,9 +144,9 @@ _BUILT_IN: dict[str, Callable[..., TrackerSink]] = {
 
 def _factory(kind: str) -> Callable[..., TrackerSink]:
     """Checked on every rank, so that the main one does not fail alone."""
-    offered = {
-        k: make for plugin in catalog().manager.hook.trackers() for k, make in plugin.items()
-    }
+    # pluggy gives a list, with each plugin's answer.
+    answers = cast(list[Mapping[str, Any]], catalog().hooks.trackers())
+    offered: dict[str, Callable[..., TrackerSink]] = {k: v for a in answers for k, v in a.items()}
     known = offered | _BUILT_IN
     require(kind in known, "A tracker's kind", f"one of {listing(sorted(known))}", kind)
     if kind in ("tensorboard", "wandb") and importlib.util.find_spec(kind) is None:

@@ -3,6 +3,9 @@
 An implementation is marked with `hookimpl` and names only the arguments that it needs. Every hook
 but `backends` has a default. Where a hook has a result, returning None falls back to the default.
 
+The five at the centre are `wrap`, `shards`, `gradients`, `reshard` and `publish`: on those alone
+the core builds the norm, the optimizer's step, state dicts, checkpoints and export.
+
 `engine` is the module that `wrap` returned or `detect` found.
 """
 
@@ -20,7 +23,11 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
 
-    from anyshard.backend import Backend, Binding, Found, ModelMap, Peers, Plan, Shard, TrackerSink
+    from anyshard._distributed.peers import Peers
+    from anyshard._plugins.declarations import Backend, Binding, Found, TrackerSink
+    from anyshard._shards.names import ModelMap
+    from anyshard._shards.shard import Shard
+    from anyshard._training.plan import Plan
 
 hookimpl = pluggy.HookimplMarker("anyshard")
 _hookspec = pluggy.HookspecMarker("anyshard")

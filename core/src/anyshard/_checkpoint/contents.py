@@ -15,20 +15,20 @@ from torch import nn
 
 from anyshard._checkpoint import objects
 from anyshard._checkpoint.manifest import Key
-from anyshard._data.loader import PreparedLoader
+from anyshard._data.loader import PreparedLoader, differs_by_rank
 from anyshard._distributed.peers import Peers
 from anyshard._distributed.world import active_world
-from anyshard._ema import EMA
+from anyshard._ema import EMA, averages_of, view_of_ema
 from anyshard._errors import ConfigError, StateError, require
-from anyshard._facade.registry import get_facade
-from anyshard._facade.session import ModelView
+from anyshard._facade.registry import handle_of, view_of
+from anyshard._facade.view import ModelView
 from anyshard._optim import optimizer_state
-from anyshard._optim.optimizer import PreparedOptimizer
+from anyshard._optim.optimizer import PreparedOptimizer, binding_of
 from anyshard._shards.regions import Region
 from anyshard._shards.shard import Shard
 from anyshard._storage.tensor_file import dtype_name
 from anyshard._weights.adapters import describe_exports
-from anyshard._weights.packaging import is_peft, root_of
+from anyshard._weights.packaging import is_peft
 
 
 class Piece(NamedTuple):
@@ -69,7 +69,7 @@ class Contents:
                 type(state),
             )
             if isinstance(state, PreparedOptimizer) or (
-                isinstance(state, nn.Module) and get_facade(state)._handle.backend.communicates
+                isinstance(state, nn.Module) and handle_of(state).backend.communicates
             ):
                 raise ConfigError(
                     f"The state {name!r} is distributed. Pass it in models or optimizers."
@@ -80,20 +80,21 @@ class Contents:
             )
         return cls(**given, trainable_only=trainable_only)
 
-    def scopes(self) -> dict[str, ModelView]:
-        return {name: get_facade(model)._scope() for name, model in self.models.items()}
+    def views(self) -> dict[str, ModelView]:
+        return {name: view_of(model) for name, model in self.models.items()}
 
     def peers(self) -> Peers:
         """The ranks that write one checkpoint together. Plain models alone involve no others."""
-        sessions = [scope.session for scope in self.scopes().values()]
-        sessions += [s for optimizer in self.optimizers.values() for s, _ in optimizer._members]
-        sessions += [
-            state._scope().session for state in self.states.values() if isinstance(state, EMA)
-        ]
-        spans = {tuple(s.all_stages.ranks): s.all_stages for s in sessions if s.all_stages.size > 1}
-        loaders = any(isinstance(state, PreparedLoader) for state in self.states.values())
-        if len(spans) == 1 or (sessions and not (spans or loaders or self.rank_states)):
-            return next(iter(spans.values()), Peers())
+        averaged = [view_of_ema(s) for s in self.states.values() if isinstance(s, EMA)]
+        groups = [view.all_stages for view in (*self.views().values(), *averaged)]
+        for optimizer in self.optimizers.values():
+            groups += binding_of(optimizer).all_stages
+        shared = {tuple(group.ranks): group for group in groups if group.size > 1}
+        if len(shared) == 1:
+            return next(iter(shared.values()))
+        has_loader = any(isinstance(state, PreparedLoader) for state in self.states.values())
+        if groups and not (shared or has_loader or self.rank_states):
+            return Peers()
         return Peers(dist.group.WORLD if dist.is_initialized() else None)
 
     def per_rank(self) -> dict[tuple[str, str], Any]:
@@ -101,7 +102,7 @@ class Contents:
         loaders = {
             ("states", name): state
             for name, state in self.states.items()
-            if isinstance(state, PreparedLoader) and state._differs_by_rank
+            if isinstance(state, PreparedLoader) and differs_by_rank(state)
         }
         return loaders | {("rank_states", name): state for name, state in self.rank_states.items()}
 
@@ -109,61 +110,59 @@ class Contents:
         """Live views of all that this rank writes. Nothing is communicated."""
         alike: list[tuple[Key, Shard]] = []
         pieces: list[Piece] = []
-        notes: dict[str, Any] = {"models": {}, "optimizers": {}, "states": {}}
+        metadata: dict[str, Any] = {"models": {}, "optimizers": {}, "states": {}}
         speaks = peers.rank == 0
-        for title, scope in self.scopes().items():
-            session = scope.session
+        for title, view in self.views().items():
             # A module with no group of its own is taken from the first rank.
-            if session.all_stages.size > 1 or speaks:
-                shards, note = self._model(title, scope)
+            if view.all_stages.size > 1 or speaks:
+                shards, entry = self._model(title, view)
                 for key, shard in shards.items():
-                    if shard.name in session.at_rest:
+                    if shard.name in view.model.slots:
                         alike.append((("models", title, key), shard))
                     elif shard.owner:
                         pieces.append(Piece(("models", title, key), shard.region, shard.data))
-                if session.peers.rank == 0:
-                    notes["models"][title] = note
+                if view.peers.rank == 0:
+                    metadata["models"][title] = entry
         for title, optimizer in self.optimizers.items():
-            if speaks or any(session.all_stages.size > 1 for session, _ in optimizer._members):
-                alike += _optimizer(title, optimizer, notes["optimizers"])
+            if speaks or any(group.size > 1 for group in binding_of(optimizer).all_stages):
+                alike += _optimizer(title, optimizer, metadata["optimizers"])
         per_rank = self.per_rank()
         for title, state in self.states.items():
             if isinstance(state, EMA):
-                if speaks or state._scope().session.all_stages.size > 1:
-                    alike += [(("states", title, key), s) for key, s in state._at_rest().items()]
+                if speaks or view_of_ema(state).all_stages.size > 1:
+                    alike += [(("states", title, key), s) for key, s in averages_of(state).items()]
                 if speaks:
-                    notes["states"][title] = {"decay": state.decay}
+                    metadata["states"][title] = {"decay": state.decay}
             elif ("states", title) not in per_rank:
                 # Every rank asks, because a state_dict may be collective.
                 value = state.state_dict()
                 if speaks:
-                    notes["states"][title] = value
+                    metadata["states"][title] = value
         own: dict[str, Any] = {"random": _random_state(), "states": {}, "rank_states": {}}
         for (role, title), state in per_rank.items():
             own[role][title] = state.state_dict()
-        if any(notes.values()):
-            pieces.append(_blob(("notes", str(peers.rank)), notes))
+        if any(metadata.values()):
+            pieces.append(_blob(("notes", str(peers.rank)), metadata))
         pieces.append(_blob(("ranks", str(peers.rank)), own))
-        pieces += _dealt(alike)
+        pieces += _own_share(alike)
         for piece in pieces:
             dtype_name(piece.data.dtype, "/".join(piece.key))
         # Wide types first, so that every tensor is aligned in the file.
         return sorted(pieces, key=lambda piece: -piece.data.itemsize)
 
-    def _model(self, title: str, scope: ModelView) -> tuple[dict[str, Shard], dict[str, Any]]:
-        session = scope.session
+    def _model(self, title: str, view: ModelView) -> tuple[dict[str, Shard], dict[str, Any]]:
         shards, extras, trainable = (
-            session.state_shards(),
-            session.model.extra_states(),
-            set(session.trainable()),
+            view.state_shards(),
+            view.model.extra_states(),
+            view.trainable(),
         )
         first: dict[str, str] = {}
-        aliases = {key: first.setdefault(name, key) for key, name in scope.keys().items()}
-        frozen = session.at_rest.keys() - trainable if self.trainable_only else set()
-        variant = (title, *root.active_adapters) if is_peft(root := root_of(scope)) else (title,)
+        aliases = {key: first.setdefault(name, key) for key, name in view.keys().items()}
+        frozen = view.model.slots.keys() - trainable if self.trainable_only else set()
+        variant = (title, *root.active_adapters) if is_peft(root := view.root) else (title,)
         if variant not in self._exports:
-            self._exports[variant] = describe_exports(scope)
-        note = {
+            self._exports[variant] = describe_exports(view)
+        entry = {
             "aliases": {key: kept for key, kept in aliases.items() if key != kept},
             "omitted": [key for name, key in first.items() if name in frozen],
             "extra": {
@@ -171,15 +170,17 @@ class Contents:
             },
             "export": self._exports[variant],
         }
-        return {key: shards[n] for n, key in first.items() if n in shards and n not in frozen}, note
+        return {
+            key: shards[n] for n, key in first.items() if n in shards and n not in frozen
+        }, entry
 
 
 def _optimizer(
-    title: str, optimizer: PreparedOptimizer, notes: dict[str, Any]
+    title: str, optimizer: PreparedOptimizer, metadata: dict[str, Any]
 ) -> Iterator[tuple[Key, Shard]]:
-    optimizer._require_usable(None)
-    bound = optimizer._bound
-    note: dict[str, Any] = {}
+    bound = binding_of(optimizer)
+    bound.require_usable()
+    entry: dict[str, Any] = {}
     for name, key, value, speaks in optimizer_state.views(bound):
         if type(key) is not str:
             raise StateError(
@@ -188,19 +189,19 @@ def _optimizer(
         if isinstance(value, Shard):
             yield ("optimizers", title, name, key), value
         elif speaks:
-            note.setdefault("values", []).append([name, key, value])
+            entry.setdefault("values", []).append([name, key, value])
     if optimizer_state.widest_peers(bound).rank == 0:
-        scale = optimizer._loss_scale
-        note |= {
+        scale = bound.loss_scale
+        entry |= {
             "groups": optimizer_state.describe_groups(bound),
             "loss_scale": scale and scale.state_dict(),
         }
-    if note:
-        notes[title] = note
+    if entry:
+        metadata[title] = entry
 
 
-def _dealt(shards: list[tuple[Key, Shard]]) -> Iterator[Piece]:
-    """Give each piece to one of the ranks that hold it. They all work out the same deal."""
+def _own_share(shards: list[tuple[Key, Shard]]) -> Iterator[Piece]:
+    """Give each piece to one of the ranks that hold it. They all work out the same split."""
     loads: dict[int, list[int]] = defaultdict(list)
     for key, shard in sorted(shards, key=lambda item: (-item[1].data.nbytes, item[0])):
         load = loads[shard.replicas] = loads[shard.replicas] or [0] * shard.replicas

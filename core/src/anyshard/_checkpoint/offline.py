@@ -32,7 +32,7 @@ def open_checkpoint(path: Path) -> Reader:
 
 
 def summary(reader: Reader) -> dict[str, Any]:
-    manifest, notes = reader.manifest, read_metadata(reader)
+    manifest, metadata = reader.manifest, read_metadata(reader)
 
     def totals(role: str, title: str) -> dict[str, Any]:
         specs = {"/".join(key): saved.spec for key, saved in manifest.under(role, title).items()}
@@ -52,10 +52,13 @@ def summary(reader: Reader) -> dict[str, Any]:
         "ranks": len(manifest.files),
         "bytes": sum(file.size for file in manifest.files),
         "models": {
-            t: totals("models", t) | {"omitted": n["omitted"]} for t, n in notes["models"].items()
+            t: totals("models", t) | {"omitted": n["omitted"]}
+            for t, n in metadata["models"].items()
         },
-        "optimizers": {title: totals("optimizers", title) for title in notes["optimizers"]},
-        "states": {title: totals("states", title) for title in (*notes["states"], *own["states"])},
+        "optimizers": {title: totals("optimizers", title) for title in metadata["optimizers"]},
+        "states": {
+            title: totals("states", title) for title in (*metadata["states"], *own["states"])
+        },
         "rank_states": {title: totals("rank_states", title) for title in own["rank_states"]},
     }
 
@@ -84,16 +87,18 @@ def export(
     max_bytes: int,
 ) -> int:
     """Give the number of tensors written."""
-    notes = read_metadata(reader)["models"]
-    title = model or sources.only_model(notes, reader.folder, "Choose with --model.")
-    if title not in notes:
-        raise CheckpointError(f"{reader.folder} has no model {title!r}; it has {listing(notes)}.")
-    note = notes[title]
-    layout = note["export"]
+    metadata = read_metadata(reader)["models"]
+    title = model or sources.only_model(metadata, reader.folder, "Choose with --model.")
+    if title not in metadata:
+        raise CheckpointError(
+            f"{reader.folder} has no model {title!r}; it has {listing(metadata)}."
+        )
+    entry = metadata[title]
+    layout = entry["export"]
     keys = {
-        out: note["aliases"].get(key, key) for out, key in select(layout["keys"], include).items()
+        out: entry["aliases"].get(key, key) for out, key in select(layout["keys"], include).items()
     }
-    if omitted := sorted(set(keys.values()) & set(note["omitted"])):
+    if omitted := sorted(set(keys.values()) & set(entry["omitted"])):
         raise CheckpointError(
             f"{reader.folder} is trainable-only, and lacks {listing(omitted, 4)}. "
             "Pick what it has with --include."

@@ -14,11 +14,11 @@ from anyshard._checkpoint.manifest import Key
 from anyshard._checkpoint.metadata import read_metadata
 from anyshard._checkpoint.reader import Reader, Wanted
 from anyshard._distributed.peers import Peers
-from anyshard._ema import EMA
+from anyshard._ema import EMA, averages_of
 from anyshard._errors import CheckpointError, StateError, listing
-from anyshard._facade.session import ModelView, Session
+from anyshard._facade.view import ModelView
 from anyshard._optim import optimizer_state
-from anyshard._optim.optimizer import PreparedOptimizer
+from anyshard._optim.optimizer import PreparedOptimizer, binding_of
 from anyshard._shards.shard import Shard
 
 
@@ -29,18 +29,18 @@ class Restore:
         self._wanted: list[Wanted] = []
         self._user_states: list[Callable[[], object]] = []
         self._reads: list[Callable[[], object]] = []
-        self._written: list[tuple[Session, Collection[str]]] = []
+        self._written: list[tuple[ModelView, Collection[str]]] = []
         self._omitted: dict[str, list[str]] = {}
         self.unclaimed: set[Key] = set()
         """Saved tensors that this rank has no place for. Another pipeline stage may."""
         self.claimed: set[Key] = set()
         reader.check_sizes(range(peers.rank, len(reader.manifest.files), peers.size))
-        self._notes = read_metadata(reader)
+        self._metadata = read_metadata(reader)
         same_ranks = len(reader.manifest.files) == peers.size
         self._own = reader.load_object("ranks", str(peers.rank)) if same_ranks else None
         try:
-            for title, scope in contents.scopes().items():
-                self._plan_model(title, scope)
+            for title, view in contents.views().items():
+                self._plan_model(title, view)
             for title, optimizer in contents.optimizers.items():
                 self._plan_optimizer(title, optimizer)
             self._plan_states(contents)
@@ -52,8 +52,8 @@ class Restore:
         """Collective. The user's objects go first: if one refuses, the model is untouched."""
         self._peers.agree(call, partial(_run_all, self._user_states), CheckpointError)
         with ExitStack() as stack:
-            for session, names in self._written:
-                stack.enter_context(session.writing(call, names))
+            for view, names in self._written:
+                stack.enter_context(view.writing(call, names))
             self._peers.agree(call, partial(_run_all, self._reads), CheckpointError)
         if self._own is not None:
             restore_random_state(self._own["random"])
@@ -64,8 +64,8 @@ class Restore:
                 stacklevel=4,
             )
 
-    def _note(self, role: str, title: str, notes: Any = None) -> Any:
-        present = (self._notes if notes is None else notes)[role]
+    def _entry(self, role: str, title: str, metadata: Any = None) -> Any:
+        present = (self._metadata if metadata is None else metadata)[role]
         if title not in present:
             raise StateError(
                 f"it has no {title!r} among its {role} ({listing(present) or 'none'})."
@@ -90,29 +90,32 @@ class Restore:
             self._wanted.append(self._reader.plan((*prefix, key), shard.region))
             self._reads.append(partial(self._reader.read, self._wanted[-1], shard.data))
 
-    def _plan_model(self, title: str, scope: ModelView) -> None:
-        note, session = self._note("models", title), scope.session
-        session.require_not_summoned("load")
-        shards, extras = session.state_shards(), session.model.extra_states()
+    def _plan_model(self, title: str, view: ModelView) -> None:
+        entry = self._entry("models", title)
+        view.require_not_summoned("load")
+        shards, extras = view.state_shards(), view.model.extra_states()
         wanted: dict[str, Shard] = {}
-        for key, name in scope.keys().items():
+        for key, name in view.keys().items():
             if name in extras:
-                if key not in note["extra"]:
+                if key not in entry["extra"]:
                     raise StateError(f"models/{title} lacks {key!r}.")
-                self._user_states.append(partial(extras[name].set_extra_state, note["extra"][key]))
-            elif wanted.setdefault(note["aliases"].get(key, key), shards[name]) is not shards[name]:
+                self._user_states.append(partial(extras[name].set_extra_state, entry["extra"][key]))
+            elif (
+                wanted.setdefault(entry["aliases"].get(key, key), shards[name]) is not shards[name]
+            ):
                 raise StateError(f"{key!r} was tied to another tensor, and now is not.")
         if len({shard.name for shard in wanted.values()}) < len(wanted):
             raise StateError(f"models/{title} has separate tensors that are tied now.")
-        self._plan_shards(("models", title), wanted, set(note["omitted"]))
-        self._written.append((session, {shard.name for shard in wanted.values()}))
-        if note["omitted"]:
-            self._omitted[title] = note["omitted"]
+        self._plan_shards(("models", title), wanted, set(entry["omitted"]))
+        self._written.append((view, {shard.name for shard in wanted.values()}))
+        if entry["omitted"]:
+            self._omitted[title] = entry["omitted"]
 
     def _plan_optimizer(self, title: str, optimizer: PreparedOptimizer) -> None:
-        optimizer._require_usable("load")
-        note, bound = self._note("optimizers", title), optimizer._bound
-        restoring = optimizer_state.Restoring(bound, note["groups"])
+        bound = binding_of(optimizer)
+        bound.require_usable("load")
+        entry = self._entry("optimizers", title)
+        restoring = optimizer_state.Restoring(bound, entry["groups"])
 
         def read(name: str, key: str, wanted: Wanted) -> None:
             spec = self._reader.manifest.tensors[wanted.key].spec
@@ -126,10 +129,10 @@ class Restore:
                     self._reader.plan(full, restoring.region(name, key, saved.spec.shape))
                 )
                 self._reads.append(partial(read, name, key, self._wanted[-1]))
-        self._reads += [partial(restoring.set_value, *entry) for entry in note["values"]]
+        self._reads += [partial(restoring.set_value, *value) for value in entry["values"]]
         self._reads.append(restoring.commit)
-        if optimizer._loss_scale is not None and note["loss_scale"] is not None:
-            self._reads.append(partial(optimizer._loss_scale.load_state_dict, note["loss_scale"]))
+        if bound.loss_scale is not None and entry["loss_scale"] is not None:
+            self._reads.append(partial(bound.loss_scale.load_state_dict, entry["loss_scale"]))
 
     def _plan_states(self, contents: Contents) -> None:
         per_rank = contents.per_rank()
@@ -141,17 +144,17 @@ class Restore:
                     "Use as many ranks, or leave it out."
                 )
             self._user_states.append(
-                partial(state.load_state_dict, self._note(role, title, self._own))
+                partial(state.load_state_dict, self._entry(role, title, self._own))
             )
         for title, state in contents.states.items():
             if isinstance(state, EMA):
                 self._reads.append(
-                    partial(setattr, state, "decay", self._note("states", title)["decay"])
+                    partial(setattr, state, "decay", self._entry("states", title)["decay"])
                 )
-                self._plan_shards(("states", title), state._at_rest())
+                self._plan_shards(("states", title), averages_of(state))
             elif ("states", title) not in per_rank:
                 self._user_states.append(
-                    partial(state.load_state_dict, self._note("states", title))
+                    partial(state.load_state_dict, self._entry("states", title))
                 )
 
 

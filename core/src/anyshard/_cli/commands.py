@@ -26,7 +26,7 @@ Checkpoint = Annotated[
 @app.command()
 def backends(as_json: AsJson = False) -> None:
     """List the backends that are installed, broken or missing, and why."""
-    from anyshard._plugins.discovery import survey
+    from anyshard._cli.survey import survey
 
     with redirect_stdout(sys.stderr):
         rows = [
@@ -148,13 +148,14 @@ def check(
     """Train, save and resume your model on each backend, and compare with one plain process."""
     import attrs
 
-    from anyshard.testing import _check
+    from anyshard._plugins.discovery import choose_backends
+    from anyshard.testing import check as check_on_ranks
 
     with reporting(as_json), progress_bar("Checking") as advance, redirect_stdout(sys.stderr):
-        names, results = _check.choose_backends(backend), []
+        names, results = choose_backends(backend), []
         for name in names:
             advance(0, len(names))
-            results += _check.check(
+            results += check_on_ranks(
                 target, [name], ranks, steps=steps, tolerance=tolerance, timeout=timeout
             )
             advance(1, len(names))

@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from torch import nn
 from anyshard._context_parallel import exchange
 from anyshard._context_parallel.attention import ExactAttention
 from anyshard._errors import ConfigError, UnsupportedError, listing
-from anyshard._facade.around_forward import around_forward, eager, open_stack
+from anyshard._patching import around_forward, eager, open_stack
 from anyshard._plan.config import ContextPlan
 from anyshard._shards.names import ModelMap
 from anyshard._training.watcher import in_backward
@@ -69,13 +69,16 @@ class Splitter:
                 f"context_plan: {name!r} must end in 'output' or one of {listing(parameters)}."
             )
 
-    def install(self) -> None:
+    def install(self) -> ExitStack:
+        """Hook the model, until the result is closed."""
+        hooks = ExitStack()
         for module in self._points:
-            module.register_forward_pre_hook(self._on_inputs, with_kwargs=True)
-            module.register_forward_hook(self._on_output)
+            hooks.enter_context(module.register_forward_pre_hook(self._on_inputs, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(self._on_output))
         for module in dict.fromkeys(self._model.modules.values()):
             if module._modules:
-                around_forward(module, self._on_recompute)
+                hooks.enter_context(around_forward(module, self._on_recompute))
+        return hooks
 
     def __deepcopy__(self, memo: Any) -> Splitter:
         """A copy of the model keeps our hooks, which do nothing outside a wrapped call."""

@@ -26,6 +26,8 @@ from anyshard._distributed.world import Axis
 from anyshard._errors import ConfigError
 
 _ENDLESS = 2**31 - 1
+# The key of the order fingerprint in a saved position. Checkpoints have it under this name.
+_FINGERPRINT = "landmark"
 _WORKER_OPTIONS = (
     "num_workers",
     "pin_memory",
@@ -53,7 +55,7 @@ class Indexed:
         self._loader, self._split = loader, split
         batches: Any = loader.batch_sampler
         plain = type(batches) is BatchSampler
-        # A batch sampler of the user's own decides what a batch is, so its batches are dealt whole.
+        # A batch sampler of the user's own decides what a batch is, so its batches are split whole.
         self._samplers = fingerprints.samplers_of(loader)[plain:]
         self._sampler: Any = self._samplers[0]
         self.predictable = type(self._sampler) in (SequentialSampler, RandomSampler)
@@ -61,7 +63,7 @@ class Indexed:
         self._epochs_drawn = 0
         self._drop_last: bool = plain and batches.drop_last
         self._rule = (split.size, batches.batch_size if plain else 1, self._drop_last)
-        self._dealt_whole = not plain
+        self._keeps_batches = not plain
         self._requests = _Requests()
         self._fetcher = DataLoader(
             _Batches(loader),
@@ -84,7 +86,7 @@ class Indexed:
             for earlier in range(self._epochs_drawn, epoch):
                 self._draw(seed, earlier)
         stops: deque[Any] = deque()
-        self._requests.epoch = self._deal(seed, epoch, position, rank, stops)
+        self._requests.epoch = self._split_epoch(seed, epoch, position, rank, stops)
         _set_epoch(epoch, self._loader.dataset)
         return ((batch, stops.popleft()) for batch in self._fetcher)
 
@@ -103,7 +105,7 @@ class Indexed:
             # Drawn now if it ends, since training may draw from the sampler's own generator.
             return iter(list(self._sampler) if self._ends else self._sampler), random
 
-    def _deal(
+    def _split_epoch(
         self, seed: int, epoch: int, position: Any, rank: int, stops: deque[Any]
     ) -> Iterator[tuple[int, Any]]:
         order, random = self._draw(seed, epoch)
@@ -112,7 +114,7 @@ class Indexed:
             latest = deque(itertools.islice(order, start), maxlen=fingerprints.LENGTH)
         if position:
             fingerprints.warn_if_moved(
-                position["landmark"], fingerprints.fingerprint([*latest]), "sampler"
+                position[_FINGERPRINT], fingerprints.fingerprint([*latest]), "sampler"
             )
         while True:
             with random.active():
@@ -122,12 +124,12 @@ class Indexed:
             mine = splitting.share(taken, self._split.rank, self._split.size)
             latest.extend(taken)
             stops.append(
-                {"taken": start + len(taken), "landmark": fingerprints.fingerprint([*latest])}
+                {"taken": start + len(taken), _FINGERPRINT: fingerprints.fingerprint([*latest])}
             )
-            yield derived_seed(seed, epoch, start, rank), mine[0] if self._dealt_whole else mine
+            yield derived_seed(seed, epoch, start, rank), mine[0] if self._keeps_batches else mine
             start += len(taken)
         if waiting and not self._drop_last:
-            items = "batches" if self._dealt_whole else "samples"
+            items = "batches" if self._keeps_batches else "samples"
             warnings.warn(
                 f"The last {len(waiting)} of this epoch's {start + len(waiting)} {items} "
                 f"cannot give each of {self._split.size} ranks a batch, and are left out.",
@@ -223,10 +225,10 @@ class Streamed:
             if count == 1:
                 first = fingerprints.fingerprint(batch)
                 fingerprints.warn_if_moved(
-                    position["landmark"] if position else first, first, "stream"
+                    position[_FINGERPRINT] if position else first, first, "stream"
                 )
             if not position or count > position["taken"]:
-                yield batch, {"taken": count, "landmark": first}
+                yield batch, {"taken": count, _FINGERPRINT: first}
 
 
 _END = object()

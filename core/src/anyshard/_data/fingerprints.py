@@ -1,4 +1,4 @@
-"""Small signs of what an order of samples is, to notice when it is not the one expected."""
+"""Fingerprints of an order of samples, to notice when it is not the one expected."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from anyshard._data import fingerprints
 from anyshard._data.epochs import Indexed, Streamed
-from anyshard._distributed.world import Axis, current_world
+from anyshard._distributed.world import Axis, current_world, rank_mesh
 from anyshard._errors import ConfigError, StateError, require, require_count
 
 
@@ -29,15 +29,16 @@ class PreparedLoader:
         self.epoch = 0
         """The epoch that is running, or that the next pass runs."""
         self._world = world = current_world()
+        self._ranks = rank_mesh(world)
         streamed = isinstance(loader.dataset, IterableDataset)
         self._length = None if streamed else len(loader.dataset)  # type: ignore[arg-type]
         # Drawn as torch's own shuffling is, so that the user's seed decides it.
         source = loader.generator or torch.default_generator
         seed = int(torch.randint(2**62, (), generator=source, device=source.device))
-        world._peers.check_collective("prepare_dataloader")
+        self._ranks.peers.check_collective("prepare_dataloader")
         mine = (seed, self._length, tuple(fingerprints.subsets_of(loader.dataset)))
         seeds, lengths, subsets = zip(
-            *world._peers.exchange(mine, "prepare_dataloader"), strict=True
+            *self._ranks.peers.exchange(mine, "prepare_dataloader"), strict=True
         )
         self._seed: int = seeds[0]
         split = split and not fingerprints.is_split_already(loader)
@@ -64,7 +65,7 @@ class PreparedLoader:
         self._batches: int | None = None
         # Streams and endless samplers have no length.
         with suppress(TypeError):
-            self._batches = min(world._peers.exchange(len(self._source), "prepare_dataloader"))
+            self._batches = min(self._ranks.peers.exchange(len(self._source), "prepare_dataloader"))
 
     def __len__(self) -> int:
         if self._batches is None:
@@ -94,7 +95,7 @@ class PreparedLoader:
     def _require_one_order(self, position: Any) -> None:
         if self._differs_by_rank or getattr(self._source, "predictable", True):
             return
-        call, peers = "A pass over a prepared loader", self._world._data_peers()
+        call, peers = "A pass over a prepared loader", self._ranks.data_peers
         peers.check_collective(call)
         if any(other != position for other in peers.exchange(position, call)):
             raise ConfigError(
@@ -107,7 +108,7 @@ class PreparedLoader:
         if not self._differs_by_rank:
             return item is not None
         has_batch = torch.tensor(int(item is not None), device="cpu")
-        return bool(self._world._peers.all_reduce(has_batch, dist.ReduceOp.MIN))
+        return bool(self._ranks.peers.all_reduce(has_batch, dist.ReduceOp.MIN))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, whatever workers have read ahead."""
@@ -143,6 +144,11 @@ class PreparedLoader:
             )
         self._seed, self.epoch, self._position = state["seed"], state["epoch"], state["position"]
         self._abandoned = False
+
+
+def differs_by_rank(loader: PreparedLoader) -> bool:
+    """Whether each rank has a position of its own to save."""
+    return loader._differs_by_rank
 
 
 def prepare_dataloader(loader: DataLoader[Any], *, split: bool = True) -> PreparedLoader:

@@ -1,4 +1,4 @@
-"""Deals an epoch's samples to the ranks, so that each rank gets as many batches."""
+"""Splits an epoch's samples over the ranks, so that each rank gets as many batches."""
 
 from __future__ import annotations
 

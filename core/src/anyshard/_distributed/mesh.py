@@ -12,12 +12,15 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from anyshard._distributed.peers import Peers
+
 # Outermost first: the axes that talk most get neighbouring ranks.
 AXES = ("pipeline", "replicate", "shard", "context", "tensor")
+DATA_AXES = ("replicate", "shard")
 Axes = tuple[str, ...]
 
 _COMBINED = (
-    ("replicate", "shard"),
+    DATA_AXES,
     ("shard", "context"),
     ("shard", "context", "tensor"),
     ("replicate", "shard", "context", "tensor"),
@@ -41,6 +44,9 @@ class RankMesh:
                 self._groups[self._spanning(axes)], _ = dist.new_subgroups_by_enumeration(
                     self._rows(axes).tolist(), timeout=timedelta(seconds=timeout)
                 )
+        self.peers = Peers(dist.group.WORLD)
+        self.data_peers = Peers(self._groups.get(self._spanning(DATA_AXES)))
+        """The ranks that see other batches than this one, and this one."""
 
     def group(self, axes: Axes) -> dist.ProcessGroup:
         """The ranks that differ from this one only along `axes`."""

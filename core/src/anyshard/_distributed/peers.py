@@ -143,12 +143,17 @@ class Peers:
                     parameters[index].grad = gradients[index]
 
 
-def _buckets(tensors: Iterable[torch.Tensor], limit: int) -> Iterator[list[torch.Tensor]]:
-    kinds: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = defaultdict(list)
+def by_kind(
+    tensors: Iterable[torch.Tensor],
+) -> dict[tuple[torch.device, torch.dtype], list[torch.Tensor]]:
+    kinds = defaultdict(list)
     for tensor in tensors:
-        if tensor.numel():
-            kinds[tensor.dtype, tensor.device].append(tensor)
-    for alike in kinds.values():
+        kinds[tensor.device, tensor.dtype].append(tensor)
+    return kinds
+
+
+def _buckets(tensors: Iterable[torch.Tensor], limit: int) -> Iterator[list[torch.Tensor]]:
+    for alike in by_kind(tensor for tensor in tensors if tensor.numel()).values():
         yield from batched_by_bytes(alike, lambda tensor: tensor.nbytes, limit)
 
 

@@ -19,8 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard._distributed import collective_check, launchers
 from anyshard._distributed.launch import choose_device, rank_and_size, start_group
-from anyshard._distributed.mesh import AXES, RankMesh
-from anyshard._distributed.peers import Peers
+from anyshard._distributed.mesh import AXES, DATA_AXES, RankMesh
 from anyshard._errors import (
     CollectiveError,
     ConfigError,
@@ -30,9 +29,7 @@ from anyshard._errors import (
     require,
     require_count,
 )
-from anyshard._training.loss_scale import LossScale
 
-_DATA = ("replicate", "shard")
 _world: World | None = None
 
 
@@ -66,12 +63,11 @@ class World:
         self.pipeline, self.replicate, self.shard, self.context, self.tensor = (
             Axis(*mesh.place((axis,))) for axis in AXES
         )
-        self.data = Axis(*mesh.place(_DATA))
+        self.data = Axis(*mesh.place(DATA_AXES))
         """`replicate` and `shard` together: the ranks that see different batches."""
         self._mesh = mesh
-        self._peers = Peers(dist.group.WORLD)
+        self._peers = mesh.peers
         self._owns_group = owns_group
-        self._loss_scale = LossScale()
 
     def mesh(self, name: str | None = None) -> DeviceMesh:
         """The mesh with all five axes, or the one-dimensional mesh of an axis or of "data"."""
@@ -79,7 +75,7 @@ class World:
         if name is None:
             return self._mesh.mesh({axis: (axis,) for axis in AXES})
         require(name in (*AXES, "data"), "name", f"one of {listing((*AXES, 'data'))}", name)
-        return self._mesh.mesh({name: _DATA if name == "data" else (name,)})
+        return self._mesh.mesh({name: DATA_AXES if name == "data" else (name,)})
 
     def barrier(self) -> None:
         """Wait for every rank."""
@@ -126,7 +122,7 @@ class World:
     def sum(self, value: torch.Tensor | float) -> torch.Tensor | float:
         """Sum a tensor or a number over the data-parallel ranks."""
         self._require_open()
-        peers = self._data_peers()
+        peers = self._mesh.data_peers
         if isinstance(value, torch.Tensor):
             summed = value.detach().to(_wide(value), copy=True).contiguous()
             return peers.all_reduce(summed)
@@ -163,9 +159,6 @@ class World:
         return (
             f"World(rank={self.rank}, size={self.size}, device={self.device}, {self._mesh.sizes})"
         )
-
-    def _data_peers(self) -> Peers:
-        return Peers(self._mesh.group(_DATA) if self.data.enabled else None)
 
     def _require_open(self) -> None:
         if active_world() is not self:
@@ -216,6 +209,11 @@ def init(
     if seed is not None:
         world.seed(seed)
     return world
+
+
+def rank_mesh(world: World) -> RankMesh:
+    """The world's process groups."""
+    return world._mesh
 
 
 def active_world() -> World | None:

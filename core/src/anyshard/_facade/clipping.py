@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import TypeAlias
 
 import torch
-import torch.distributed as dist
 
 from anyshard._distributed.peers import Peers
 from anyshard._errors import is_number, require
 from anyshard._facade.session import Session
+from anyshard._shards.norms import global_norm, scale_down
 
 Members: TypeAlias = Sequence[tuple[Session, Collection[str]]]
 """Sessions on the same ranks, each with the names of the parameters that count."""
@@ -27,75 +26,44 @@ def clip_grad_norm(members: Members, max_norm: float | None, norm_type: float) -
     # Each backend's hook encloses the next, so that any of them can refuse or take over.
     run = partial(_clip, members, max_norm, float(norm_type))
     for session, _ in members:
-        arguments = {"engine": session.engine, "max_norm": max_norm, "norm_type": norm_type}
-        run = partial(session.hooks.clip, default=run, **arguments)
+        hook, engine = session.hooks.clip, session.engine
+        run = partial(hook, engine=engine, max_norm=max_norm, norm_type=norm_type, default=run)
     norm = run()
     if max_norm is not None:
         kept = norm.clone()
         for session, names in members:
-            session.step_state.clipped_at.update(dict.fromkeys(names, kept))
+            session.step_state.clip_norms.update(dict.fromkeys(names, kept))
     device = members[0][0].device
     return norm.to(device, non_blocking=device.type != "cpu")
 
 
 @torch.no_grad()
 def _clip(members: Members, max_norm: float | None, norm_type: float) -> torch.Tensor:
-    peers: Peers = max((session.all_stages for session, _ in members), key=lambda span: span.size)
+    peers = max((session.all_stages for session, _ in members), key=lambda each: each.size)
     # Where every rank has every gradient, each finds the same norm without talking.
-    alone = all(
-        session.all_stages.size == 1
-        or all(session.at_rest[name].replicas == session.all_stages.size for name in names)
-        for session, names in members
-    )
-    gradients: list[torch.Tensor] = []
+    alone = all(_is_whole_everywhere(session, names) for session, names in members)
+    pieces: list[torch.Tensor] = []
     counted: list[torch.Tensor] = []
     for session, names in members:
-        present, shards = session.gradients(), session.at_rest
+        gradients = session.gradients()
         # A module with no group of its own counts once, from the first rank.
-        speaks = session.all_stages.size > 1 or peers.rank == 0
+        counts = session.all_stages.size > 1 or peers.rank == 0
         for name in names:
-            if (gradient := present.get(name)) is not None and gradient.numel():
-                gradients.append(gradient)
-                if alone or (speaks and shards[name].owner):
-                    counted.append(gradient)
+            if name in gradients and gradients[name].numel():
+                pieces.append(gradients[name])
+                if alone or (counts and session.at_rest[name].owner):
+                    counted.append(gradients[name])
 
     # Offloaded gradients are measured where they lie, so that the host need not wait for the
     # device. Another pipeline stage may not offload, and all ranks must pick the same side.
     on_host = any(s.offloaded and s.peers.size == peers.size for s, _ in members)
     device = torch.device("cpu") if on_host else members[0][0].device
-    norms = _norms(counted, norm_type, device)
-    if norm_type == math.inf:
-        # A NaN could be lost in the all-reduce's comparisons.
-        total, op = norms.nan_to_num(math.inf, math.inf).max(), dist.ReduceOp.MAX
-    else:
-        total, op = norms.pow(norm_type).sum(), dist.ReduceOp.SUM
-    total = total if alone else peers.all_reduce(total, op)
-    norm = (total if norm_type == math.inf else total.pow(1 / norm_type)).float()
-
+    norm = global_norm(counted, norm_type, Peers() if alone else peers, device)
     if max_norm is not None:
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        for (place, _), alike in _by_kind(gradients).items():
-            # Reading the factor is free on the CPU, and would stall a GPU.
-            if device.type != "cpu" or factor != 1:
-                torch._foreach_mul_(alike, factor.to(place, non_blocking=place.type != "cpu"))
+        scale_down(pieces, norm, max_norm)
     return norm
 
 
-def _norms(gradients: list[torch.Tensor], norm_type: float, device: torch.device) -> torch.Tensor:
-    norms = [torch.zeros(1, dtype=torch.float64, device=device)]
-    for (_, dtype), alike in _by_kind(gradients).items():
-        dense = [g.coalesce().values() for g in alike if g.is_sparse]
-        dense += [g for g in alike if not g.is_sparse]
-        wide = torch.promote_types(dtype, torch.float32)
-        each = torch._foreach_norm(dense, norm_type, dtype=None if wide == dtype else wide)
-        norms.append(torch.stack(each).to(device, torch.float64))
-    return torch.cat(norms)
-
-
-def _by_kind(
-    tensors: Iterable[torch.Tensor],
-) -> dict[tuple[torch.device, torch.dtype], list[torch.Tensor]]:
-    kinds = defaultdict(list)
-    for tensor in tensors:
-        kinds[tensor.device, tensor.dtype].append(tensor)
-    return kinds
+def _is_whole_everywhere(session: Session, names: Collection[str]) -> bool:
+    ranks = session.all_stages.size
+    return ranks == 1 or all(session.at_rest[name].replicas == ranks for name in names)

@@ -1,11 +1,11 @@
-"""The typed front of the hooks."""
+"""The typed front of the hooks. What gathers whole tensors is imported on first use."""
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, Literal, final
+from typing import TYPE_CHECKING, Any, Literal, final
 
 import torch
 import torch.distributed as dist
@@ -13,12 +13,16 @@ from torch import nn
 
 from anyshard._distributed.peers import Peers
 from anyshard._errors import ModuleFreedError, UnsupportedError, require
-from anyshard._facade import clipping, state_dicts, summoning
+from anyshard._facade import clipping
 from anyshard._facade.handle import SessionHandle
-from anyshard._facade.session import ModelView, Session, layers
+from anyshard._facade.session import Session, StepState, unwrap
+from anyshard._facade.view import ModelView
 from anyshard._plugins.declarations import API_VERSION, Backend
 from anyshard._plugins.discovery import hook_relay
-from anyshard._shards.names import Include
+from anyshard._shards.names import Include, layers
+
+if TYPE_CHECKING:
+    from anyshard._shards.pieces import LoadResult
 
 StateScope = Literal["full", "rank0", "sharded"]
 
@@ -40,15 +44,13 @@ class Facade:
     ) -> None:
         """Make a facade from your own hook implementations, for `set_facade`."""
         require(isinstance(module, nn.Module), "module", "an nn.Module", type(module))
-        declared, relay = (
-            Backend(backend, api_version=API_VERSION, sharded=sharded),
-            hook_relay(hooks),
-        )
-        self._handle = SessionHandle(
-            module,
-            declared,
-            lambda root, step_state: Session(declared, relay, root, Peers(group), step_state),
-        )
+        declared = Backend(backend, api_version=API_VERSION, sharded=sharded)
+        relay = hook_relay(hooks, f"given to Facade for {backend!r}")
+
+        def connect(root: nn.Module, step_state: StepState) -> Session:
+            return Session(declared, relay, root, Peers(group), step_state)
+
+        self._handle = SessionHandle(module, declared, connect)
         self._part: weakref.ref[nn.Module] | None = None
 
     @classmethod
@@ -57,11 +59,11 @@ class Facade:
         facade._handle, facade._part = handle, None if part is None else weakref.ref(part)
         return facade
 
-    def _scope(self) -> ModelView:
+    def _view(self) -> ModelView:
         session = self._handle.session()
         if self._part is None:
-            return ModelView(session, "")
-        for layer in layers(self.module):
+            return ModelView(session)
+        for layer in layers(self.module, unwrap):
             if (path := session.model.path_of(layer)) is not None:
                 return ModelView(session, path)
         raise ModuleFreedError("This submodule is no longer a part of its wrapped model.")
@@ -85,15 +87,15 @@ class Facade:
     @property
     def unwrapped(self) -> nn.Module:
         """The user's own module."""
-        scope = self._scope()
-        return scope.session.model.modules[scope.path]
+        module: nn.Module = self._view().root
+        return module
 
     @property
     def shapes(self) -> dict[str, torch.Size]:
         """The true shape of each parameter, named as by `named_parameters()` of the plain model."""
-        scope = self._scope()
-        shards = scope.session.at_rest
-        return {key: torch.Size(shards[name].shape) for key, name in scope.parameter_keys().items()}
+        view = self._view()
+        shards = view.session.at_rest
+        return {key: torch.Size(shards[name].shape) for key, name in view.parameter_keys().items()}
 
     def backward(self, loss: torch.Tensor) -> None:
         """Add to the gradients, averaged over the data-parallel ranks."""
@@ -122,9 +124,9 @@ class Facade:
 
     def clip_grad_norm(self, max_norm: float | None, norm_type: float = 2.0) -> torch.Tensor:
         """Clip now, and return the global norm from before. With None, only measure."""
-        scope = self._scope()
-        names = scope.parameter_keys().values()
-        return clipping.clip_grad_norm([(scope.session, names)], max_norm, norm_type)
+        view = self._view()
+        names = view.parameter_keys().values()
+        return clipping.clip_grad_norm([(view.session, names)], max_norm, norm_type)
 
     def summon_full_parameters(
         self,
@@ -135,19 +137,25 @@ class Facade:
         dtype: Literal["master", "compute"] = "master",
     ) -> AbstractContextManager[Any]:
         """Collective. Yield the user's module with whole parameters."""
+        from anyshard._facade import summoning
+
         return summoning.summon(
-            self._scope(), params, recurse=recurse, writeback=writeback, dtype=dtype
+            self._view(), params, recurse=recurse, writeback=writeback, dtype=dtype
         )
 
     def state_dict(self, scope: StateScope = "full", *, include: Include = None) -> dict[str, Any]:
         """CPU copies under the plain model's keys. Collective, unless `scope` is "sharded"."""
-        return state_dicts.state_dict(self._scope(), scope, include)
+        from anyshard._facade import state_dicts
+
+        return state_dicts.state_dict(self._view(), scope, include)
 
     def load_state_dict(
         self, state: Mapping[str, Any] | None, *, strict: bool = True, from_rank0: bool = False
-    ) -> state_dicts.LoadResult:
+    ) -> LoadResult:
         """Collective. Load a state of any scope, after checking it on every rank."""
-        return state_dicts.load_state_dict(self._scope(), state, strict, from_rank0)
+        from anyshard._facade import state_dicts
+
+        return state_dicts.load_state_dict(self._view(), state, strict, from_rank0)
 
     def full_tensors(
         self,
@@ -157,7 +165,9 @@ class Facade:
         device: torch.device | str | None = None,
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Collective. Yield whole copies of the state's tensors one at a time; consume them all."""
-        return state_dicts.full_tensors(self._scope(), include, dtype, device)
+        from anyshard._facade import state_dicts
+
+        return state_dicts.full_tensors(self._view(), include, dtype, device)
 
     def close(self) -> None:
         """Free the engine now. A sharded module is unusable afterwards."""

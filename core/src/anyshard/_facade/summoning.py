@@ -5,16 +5,23 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import torch
 from torch import nn
 
 from anyshard._errors import ConfigError, StateError, listing, require
-from anyshard._facade.around_forward import around_forward, open_stack
-from anyshard._facade.patching import REMOVED, hooks_suspended, replaced, shadowed
-from anyshard._facade.session import ModelView, Session
+from anyshard._facade.session import Session
+from anyshard._facade.view import ModelView
+from anyshard._patching import (
+    REMOVED,
+    around_forward,
+    hooks_suspended,
+    open_stack,
+    replaced,
+    shadowed,
+)
 from anyshard._shards.gathering import Gathering
 from anyshard._shards.shard import Shard
 
@@ -88,8 +95,7 @@ class Summoned:
                 running.enter_context(self.showing(missing, writeback=False, compute=self.compute))
 
         for module in needs:
-            for handle in around_forward(module, enter):
-                stack.callback(handle.remove)
+            stack.enter_context(around_forward(module, enter))
 
     def _gather(
         self, views: list[Shard], compute: bool, *, locally: bool
@@ -150,62 +156,68 @@ def _refuse_backward(gradient: torch.Tensor) -> None:
 
 @contextmanager
 def summon(
-    scope: ModelView, params: Any, *, recurse: bool, writeback: bool, dtype: str
+    view: ModelView, params: Any, *, recurse: bool, writeback: bool, dtype: str
 ) -> Iterator[nn.Module]:
     require(dtype in ("master", "compute"), "dtype", "'master' or 'compute'", dtype)
     if dtype == "compute" and writeback:
         raise ConfigError("dtype='compute' would round the masters. Pass writeback=False with it.")
-    session = scope.session
-    names = _choose(scope, params, recurse)
+    session = view.session
+    names = _choose(view, params, recurse)
     session.peers.check_collective(f"{_CALL}({len(names)} parameters, {writeback=}, {dtype=})")
     with ExitStack() as stack:
-        summoned = session.step_state.summoned
-        outermost = summoned is None
-        if summoned is None:
-            summoned = Summoned(session)
-            stack.enter_context(session.hooks.summon(engine=session.engine))
-            if session.backend.sharded:
-                modules = session.model.modules.values()
-                stack.enter_context(hooks_suspended(modules, "torch.distributed.tensor"))
-            session.step_state.summoned = summoned
-            stack.callback(setattr, session.step_state, "summoned", None)
+        outermost = session.step_state.summoned is None
+        if outermost:
+            _set_engine_aside(session, stack)
+        summoned = cast(Summoned, session.step_state.summoned)
         if not writeback:
-            for module in dict.fromkeys(session.model.modules.values()):
-                for attribute, buffer in list(module._buffers.items()):
-                    if buffer is not None:
-                        stack.enter_context(replaced(module._buffers, attribute, buffer.clone()))
+            _copy_buffers(session, stack)
         stack.enter_context(
             summoned.showing(names, writeback=writeback, compute=dtype == "compute")
         )
         if outermost:
             summoned.gather_as_they_run(stack)
-        yield session.model.modules[scope.path]
+        yield view.root
 
 
-def _choose(scope: ModelView, params: Any, recurse: bool) -> list[str]:
-    session = scope.session
-    names = list(scope.parameter_keys().values())
+def _set_engine_aside(session: Session, stack: ExitStack) -> None:
+    summoned = Summoned(session)
+    stack.enter_context(session.hooks.summon(engine=session.engine))
+    if session.backend.sharded:
+        modules = session.model.modules.values()
+        stack.enter_context(hooks_suspended(modules, "torch.distributed.tensor"))
+    session.step_state.summoned = summoned
+    stack.callback(setattr, session.step_state, "summoned", None)
+
+
+def _copy_buffers(session: Session, stack: ExitStack) -> None:
+    for module in dict.fromkeys(session.model.modules.values()):
+        for attribute, buffer in list(module._buffers.items()):
+            if buffer is not None:
+                stack.enter_context(replaced(module._buffers, attribute, buffer.clone()))
+
+
+def _choose(view: ModelView, params: Any, recurse: bool) -> list[str]:
+    session = view.session
+    names = list(view.parameter_keys().values())
     if params is None:
         if recurse or not session.backend.sharded:
             return names
-        inside = f"{scope.path}." if scope.path else ""
+        inside = f"{view.path}." if view.path else ""
         units = {name: session.at_rest[name].unit for name in names}
         return [name for name, unit in units.items() if not (unit and unit.startswith(inside))]
     known: dict[Any, str] = {
-        key: name for key, name in scope.keys().items() if name in session.at_rest
+        key: name for key, name in view.keys().items() if name in session.at_rest
     }
     for name in names:
-        for tensor in (session.parameters.get(name), session.model.parameter(name)):
+        at_rest, original = session.parameters.get(name), session.originals.get(name)
+        for tensor in (at_rest, original, session.model.parameter(name)):
             known[id(tensor)] = name
     items = [params] if isinstance(params, str | torch.Tensor) else list(params)
-    chosen = {
-        known.get(item if isinstance(item, str) else id(item), session.name_of(item))
-        for item in items
-    }
+    chosen = {known.get(item if isinstance(item, str) else id(item)) for item in items}
     if None in chosen:
-        strangers = [item for item in items if isinstance(item, str) and item not in known]
+        unknown = [item for item in items if isinstance(item, str) and item not in known]
         raise ConfigError(
-            f"{listing(strangers) or 'A tensor in params'} is not a parameter of this module. "
-            f"Its parameters are {listing(scope.parameter_keys())}."
+            f"{listing(unknown) or 'A tensor in params'} is not a parameter of this module. "
+            f"Its parameters are {listing(view.parameter_keys())}."
         )
     return [name for name in names if name in chosen]

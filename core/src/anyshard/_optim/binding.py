@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import attrs
@@ -11,13 +12,17 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from anyshard._distributed.peers import Peers
 from anyshard._errors import ConfigError, UnsupportedError, listing
-from anyshard._facade.session import ModelView, Session
+from anyshard._facade.handle import SessionHandle
+from anyshard._facade.session import Session
+from anyshard._facade.view import ModelView
 from anyshard._optim.elementwise import require_elementwise, seed_state
 from anyshard._plugins.declarations import Binding
 from anyshard._shards.names import join
 from anyshard._shards.shard import Shard
-from anyshard._training.session import TrainingSession
+from anyshard._training import loss_scale as loss_scales
+from anyshard._training.loss_scale import LossScale
 
 
 @attrs.define(eq=False)
@@ -43,32 +48,57 @@ class OptimizerBinding:
     groups: list[list[str]]
     parameters: dict[str, OptimizerView]
     engine_runs_it: bool = False
+    handles: Sequence[SessionHandle] = ()
 
+    @property
+    def loss_scale(self) -> LossScale | None:
+        scales = (loss_scales.of_session(session) for session, _ in self.members)
+        return next(filter(None, scales), None)
+
+    @property
+    def all_stages(self) -> list[Peers]:
+        """For each module, its ranks."""
+        return [session.all_stages for session, _ in self.members]
+
+    def require_usable(self, call: str | None = None) -> None:
+        """Raise if a module is gone; or, for a `call` that changes something, is summoned."""
+        for handle in self.handles:
+            handle.module()
+        if call is not None:
+            for session, _ in self.members:
+                session.require_not_summoned(call)
+
+    @cached_property
     def members(self) -> list[tuple[Session, dict[str, None]]]:
+        """Each module's session, with the names of its parameters that are stepped."""
         names: dict[Session, dict[str, None]] = defaultdict(dict)
         for view in self.parameters.values():
             names[view.session][view.shard.name] = None
         return list(names.items())
 
 
-def bind(given: Optimizer, scopes: Mapping[str, ModelView]) -> OptimizerBinding:
-    """Checks everything before it changes the optimizer."""
-    optimizer = given
-    # accelerate and Fabric hand out wrappers.
+def innermost(optimizer: Optimizer) -> Optimizer:
+    """accelerate and Fabric hand out wrappers."""
     while isinstance(vars(optimizer).get("optimizer"), Optimizer):
         optimizer = vars(optimizer)["optimizer"]
+    return optimizer
+
+
+def bind(given: Optimizer, views: Mapping[str, ModelView]) -> OptimizerBinding:
+    """Checks everything before it changes the optimizer."""
+    optimizer = innermost(given)
     known = {
-        join(prefix, key): (scope.session, scope.session.at_rest[name])
-        for prefix, scope in scopes.items()
-        for key, name in scope.parameter_keys().items()
+        join(prefix, key): (view.session, view.session.at_rest[name])
+        for prefix, view in views.items()
+        for key, name in view.parameter_keys().items()
     }
-    sessions = list(dict.fromkeys(scope.session for scope in scopes.values()))
+    sessions = list(dict.fromkeys(view.session for view in views.values()))
     _check_together(sessions)
     if isinstance(optimizer, torch.optim.LBFGS):
         raise UnsupportedError("LBFGS runs the loss itself, out of step with other ranks.")
 
     first = sessions[0]
-    ours = isinstance(first, TrainingSession)
+    ours = first.owned
     groups = _name_groups(optimizer, known) if ours else None
     binding = _engine_binding(sessions, optimizer)
     if binding is not None and binding.groups is not None:
@@ -82,13 +112,11 @@ def bind(given: Optimizer, scopes: Mapping[str, ModelView]) -> OptimizerBinding:
     parameters = {}
     for key in keys_in_use:
         session, shard = known[key]
-        if (
-            binding is None
-            and isinstance(session, TrainingSession)
-            and shard.data is not session.parameters[shard.name]
-        ):
-            view = nn.Parameter(shard.data.detach(), shard.name in session.trainable())
-            parameters[key] = OptimizerView(session, shard, view, is_separate=True)
+        if binding is None and session.owned and shard.data is not session.parameters[shard.name]:
+            holder: torch.Tensor = nn.Parameter(
+                shard.data.detach(), shard.name in session.trainable()
+            )
+            parameters[key] = OptimizerView(session, shard, holder, is_separate=True)
         else:
             holder = shard.data if shard.holder is None else shard.holder
             parameters[key] = OptimizerView(session, shard, holder, shard.holder_offset)
@@ -137,31 +165,31 @@ def _check_together(sessions: list[Session]) -> None:
         > 1
     ):
         raise UnsupportedError("Modules on different ranks need an optimizer each.")
-    if len({isinstance(s, TrainingSession) for s in sessions if s.backend.communicates}) > 1:
+    if len({s.owned for s in sessions if s.backend.communicates}) > 1:
         raise UnsupportedError(
             "Modules wrapped by wrap() and by other code need an optimizer each."
         )
-    sessions.sort(key=lambda session: not isinstance(session, TrainingSession))
+    sessions.sort(key=lambda session: not session.owned)
 
 
 def _name_groups(optimizer: Optimizer, known: dict[str, tuple[Session, Shard]]) -> list[list[str]]:
     keys: dict[int, list[str]] = defaultdict(list)
     for key, (session, shard) in known.items():
         tensors = [shard.holder]
-        if isinstance(session, TrainingSession):
+        if session.owned:
             tensors += [session.parameters[shard.name], session.originals[shard.name]]
         for identity in set(map(id, tensors)):
             keys[identity].append(key)
     groups = []
     for index, group in enumerate(optimizer.param_groups):
-        if strangers := [tuple(p.shape) for p in group["params"] if id(p) not in keys]:
+        if unknown := [tuple(p.shape) for p in group["params"] if id(p) not in keys]:
             raise ConfigError(
-                f"Group {index} of the optimizer has parameters of shape {listing(strangers)} that "
+                f"Group {index} of the optimizer has parameters of shape {listing(unknown)} that "
                 "are not this model's, or it is prepared already. Build it on model.parameters(), "
                 "or pass all its modules as a dict."
             )
         groups.append(list(dict.fromkeys(key for p in group["params"] for key in keys[id(p)])))
-    if any(isinstance(session, TrainingSession) for session, _ in known.values()):
+    if any(session.owned for session, _ in known.values()):
         _require_fresh(optimizer)
     return groups
 

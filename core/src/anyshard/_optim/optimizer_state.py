@@ -19,7 +19,6 @@ from anyshard._shards.gathering import Gathering
 from anyshard._shards.pieces import CPU, as_piece, fitted, from_first_rank, is_from_rank0, is_piece
 from anyshard._shards.regions import Index, Region
 from anyshard._shards.shard import Shard, local_tensor
-from anyshard._training.loss_scale import LossScale
 
 # Beside a parameter of shape (), only the name tells these from per-element state.
 _COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
@@ -29,27 +28,29 @@ _LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "captur
 
 def widest_peers(bound: OptimizerBinding) -> Peers:
     return max(
-        (session.peers for session, _ in bound.members()), key=lambda p: p.size, default=Peers()
+        (session.peers for session, _ in bound.members), key=lambda p: p.size, default=Peers()
     )
 
 
 def views(bound: OptimizerBinding) -> Iterator[tuple[str, str, Shard | Any, bool]]:
     """This rank's state: name, key, a shard or a plain value, and whether it speaks for it."""
     peers = widest_peers(bound)
-    for name, stepped in held_here(bound).items():
-        shard = stepped.shard
+    for name, view in held_here(bound).items():
+        shard = view.shard
         replica, replicas = (0, 1) if _kept_once(bound, shard) else (shard.replica, shard.replicas)
-        if stepped.session.peers.size == 1:
+        if view.session.peers.size == 1:
             replica, replicas = peers.rank, peers.size
         speaks = replica == 0 and shard.region.has_first_element
-        for key, value in bound.local.state.get(stepped.holder, {}).items():
+        for key, value in bound.local.state.get(view.holder, {}).items():
             label = json.dumps([name, key])
             if not isinstance(value, torch.Tensor):
                 yield name, key, value, speaks
-            elif value.shape == stepped.holder.shape and key not in _COUNTERS:
-                data = _piece(stepped, value)
-                view = Shard(label, shard.shape, data, shard.at, replica=replica, replicas=replicas)
-                yield name, key, view, replica == 0
+            elif value.shape == view.holder.shape and key not in _COUNTERS:
+                data = _piece(view, value)
+                piece = Shard(
+                    label, shard.shape, data, shard.at, replica=replica, replicas=replicas
+                )
+                yield name, key, piece, replica == 0
             else:
                 yield name, key, Shard(label, value.shape, value, replica=int(not speaks)), speaks
 
@@ -62,18 +63,18 @@ def held_here(bound: OptimizerBinding) -> dict[str, OptimizerView]:
     """The parameters of which this rank has state."""
     local = {id(tensor) for group in bound.local.param_groups for tensor in group["params"]}
     return {
-        name: stepped
-        for name, stepped in bound.parameters.items()
-        if stepped.shard.data.numel()
-        and (id(stepped.holder) in local or not _kept_once(bound, stepped.shard))
+        name: view
+        for name, view in bound.parameters.items()
+        if view.shard.data.numel()
+        and (id(view.holder) in local or not _kept_once(bound, view.shard))
     }
 
 
-def _piece(stepped: OptimizerView, like_holder: torch.Tensor) -> torch.Tensor:
-    local, data = local_tensor(like_holder), stepped.shard.data
+def _piece(view: OptimizerView, like_holder: torch.Tensor) -> torch.Tensor:
+    local, data = local_tensor(like_holder), view.shard.data
     if local.shape == data.shape:
         return local
-    return local.view(-1)[stepped.offset : stepped.offset + data.numel()].view(data.shape)
+    return local.view(-1)[view.offset : view.offset + data.numel()].view(data.shape)
 
 
 def describe_groups(bound: OptimizerBinding) -> list[dict[str, Any]]:
@@ -86,7 +87,7 @@ def describe_groups(bound: OptimizerBinding) -> list[dict[str, Any]]:
     ]
 
 
-def state_dict(bound: OptimizerBinding, scope: str, loss_scale: LossScale | None) -> dict[str, Any]:
+def state_dict(bound: OptimizerBinding, scope: str) -> dict[str, Any]:
     require_scope(scope)
     call, peers = "optimizer.state_dict", widest_peers(bound)
     state: dict[str, dict[str, Any]] = defaultdict(dict)
@@ -111,7 +112,7 @@ def state_dict(bound: OptimizerBinding, scope: str, loss_scale: LossScale | None
             return {}
     ordered = {name: state[name] for name in bound.parameters if name in state}
     result = {"state": ordered, "param_groups": describe_groups(bound)}
-    return result | ({"loss_scale": loss_scale.state_dict()} if loss_scale else {})
+    return result | ({"loss_scale": bound.loss_scale.state_dict()} if bound.loss_scale else {})
 
 
 class Restoring:
@@ -139,8 +140,8 @@ class Restoring:
 
     def target(self, name: str, key: str, shape: Index, dtype: torch.dtype) -> torch.Tensor:
         """The tensor to copy that part into. It reuses the optimizer's memory where it can."""
-        stepped = self.held[name]
-        holder, state = stepped.holder, self._state[stepped.holder]
+        view = self.held[name]
+        holder, state = view.holder, self._state[view.holder]
         if not self._per_element(name, key, shape):
             group = self._group_of[name]
             on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
@@ -150,7 +151,7 @@ class Restoring:
             dtype = holder.dtype if dtype.is_floating_point else dtype
             old = self._bound.local.state.get(holder, {}).get(key)
             # A holder that several parameters share has padding, and parts that may get no state.
-            exact = local_tensor(holder).numel() == stepped.shard.data.numel()
+            exact = local_tensor(holder).numel() == view.shard.data.numel()
             if isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (holder.shape, dtype):
                 state[key] = old if exact else old.zero_()
             else:
@@ -158,7 +159,7 @@ class Restoring:
                 state[key] = make(
                     holder.detach(), dtype=dtype, memory_format=torch.contiguous_format
                 )
-        return _piece(stepped, state[key])
+        return _piece(view, state[key])
 
     def set_value(self, name: str, key: str, value: Any) -> None:
         if name in self.held:
@@ -176,7 +177,7 @@ class Restoring:
 
 
 def _match_groups(bound: OptimizerBinding, saved: Sequence[Any]) -> list[tuple[Any, Any]]:
-    trainable = {id(session): set(session.trainable()) for session, _ in bound.members()}
+    trainable = {id(session): set(session.trainable()) for session, _ in bound.members}
     trained = {n for n, s in bound.parameters.items() if s.shard.name in trainable[id(s.session)]}
     mine = list(zip(bound.options, bound.groups, strict=True))
     if len(saved) != len(mine):
@@ -217,9 +218,7 @@ def require_known(bound: OptimizerBinding, names: Any) -> None:
         )
 
 
-def load_state_dict(
-    bound: OptimizerBinding, state: Any, from_rank0: bool, loss_scale: LossScale | None
-) -> None:
+def load_state_dict(bound: OptimizerBinding, state: Any, from_rank0: bool) -> None:
     call, peers = "optimizer.load_state_dict", widest_peers(bound)
     peers.check_collective(call)
     from_rank0 = is_from_rank0(peers, state, from_rank0, call)
@@ -264,5 +263,5 @@ def load_state_dict(
     for name, key, value in plain:
         restoring.set_value(name, key, value)
     restoring.commit()
-    if loss_scale is not None and scale is not None:
-        loss_scale.load_state_dict(scale)
+    if bound.loss_scale is not None and scale is not None:
+        bound.loss_scale.load_state_dict(scale)

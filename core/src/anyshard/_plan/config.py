@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, TypedDict
 
 import attrs
 import torch
@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from anyshard._errors import ConfigError, is_number, listing, require, require_count
 from anyshard._shards.dtypes import SHORT_NAMES, as_float_dtype
 
-ModuleClasses: TypeAlias = "type[nn.Module] | Iterable[type[nn.Module]]"
+ModuleClasses: TypeAlias = type[nn.Module] | Iterable[type[nn.Module]]
 ModulePredicate: TypeAlias = Callable[[nn.Module], bool]
 
 
@@ -172,6 +172,25 @@ class WrapConfig:
         for item in self.ignore:
             holds = isinstance(item, nn.Module | nn.Parameter)
             require(holds, "Each of ignore", "a module or parameter of the model", item)
+
+
+class WrapSettings(TypedDict, total=False):
+    """What `wrap` takes for each field of `WrapConfig`, for editors and type checkers."""
+
+    precision: Literal["fp32", "bf16", "fp16"] | torch.dtype | Precision | None
+    units: ModuleClasses | ModulePredicate | SizePolicy | None
+    reshard_after_forward: bool | None
+    cpu_offload: bool
+    bucket_mb: float | None
+    checkpoint_activations: bool | ModuleClasses | ModulePredicate | SizePolicy | None
+    mesh: DeviceMesh | dist.ProcessGroup | None
+    methods: str | Iterable[str] | None
+    ignore: nn.Module | nn.Parameter | Iterable[nn.Module | nn.Parameter] | None
+    dynamic: bool
+    weights: str | os.PathLike[str] | None
+    options: Mapping[str, Any] | None
+    context_plan: ContextPlan | None
+    tensor_plan: Mapping[str, Any] | None
 
 
 def parse_settings(settings: Mapping[str, Any]) -> WrapConfig:

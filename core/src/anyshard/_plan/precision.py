@@ -5,20 +5,29 @@ from __future__ import annotations
 import torch
 
 from anyshard._plan.config import Precision
-from anyshard._shards.names import ModelMap
+from anyshard._shards.names import ModelMap, join
 
 
-def fp32_names(model: ModelMap, precision: Precision) -> set[str]:
-    """The parameters inside the classes that are kept in fp32."""
-    kept = tuple(
-        f"{path}." if path else ""
-        for path, module in model.modules.items()
-        if isinstance(module, precision.keep_fp32)
-    )
-    return {name for key, name in model.aliases.items() if key.startswith(kept)}
+def parameter_dtypes(
+    model: ModelMap, precision: Precision
+) -> tuple[dict[str, torch.dtype], dict[str, torch.dtype]]:
+    """By name: the dtype to store and step in, and the narrowest that forward may be given."""
+    kept = _kept_in_fp32(model, precision)
+    masters = {n: _master_dtype(model.parameter(n), precision, n in kept) for n in model.slots}
+    computes = dict(masters)
+    if precision.mixed and precision.compute is not None:
+        narrowed = [n for n, dtype in masters.items() if dtype.is_floating_point and n not in kept]
+        computes |= dict.fromkeys(narrowed, precision.compute)
+    return masters, computes
 
 
-def master_dtype(parameter: torch.Tensor, precision: Precision, keep_fp32: bool) -> torch.dtype:
+def _kept_in_fp32(model: ModelMap, precision: Precision) -> set[str]:
+    modules = model.modules.items()
+    prefixes = tuple(join(path, "") for path, m in modules if isinstance(m, precision.keep_fp32))
+    return {name for key, name in model.aliases.items() if key.startswith(prefixes)}
+
+
+def _master_dtype(parameter: torch.Tensor, precision: Precision, keep_fp32: bool) -> torch.dtype:
     if not parameter.is_floating_point():
         return parameter.dtype
     if parameter.requires_grad:

@@ -81,6 +81,21 @@ def unit_paths(model: ModelMap, config: WrapConfig) -> list[str]:
     return [*filter(None, marked), *(p for p in chosen if unsplit.isdisjoint(_ancestors(p)))]
 
 
+def recomputed_paths(model: ModelMap, config: WrapConfig) -> list[str]:
+    """The modules whose activations are recomputed in backward. A shared one is listed once."""
+    selector = config.checkpoint_activations
+    paths: list[str] = []
+    if selector is True:
+        paths = choose_modules(model, config.units, "units") or [""]
+    elif selector:
+        paths = choose_modules(model, selector, "checkpoint_activations") or [""]
+    chosen = {model.modules[path]: True for path in paths}
+    for module in model.modules.values():
+        if (marked := override(module, "checkpoint_activations")) is not None:
+            chosen[module] = marked
+    return [model.path_of(module) or "" for module, wanted in chosen.items() if wanted]
+
+
 def arrange(
     model: ModelMap,
     config: WrapConfig,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import attrs
@@ -60,6 +60,8 @@ class Found:
     slots: Sequence[Sequence[Slot]] | None = None
     """The places of each parameter, if the engine has taken parameters out of their modules."""
     compute_dtype: torch.dtype | None = None
+    hooks: Hashable = attrs.field(default=None, kw_only=True)
+    """Hooks for such a module, if not the backend's own: a module's name, or a lasting object."""
 
 
 @attrs.frozen(eq=False)

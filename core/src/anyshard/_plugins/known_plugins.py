@@ -1,8 +1,10 @@
-"""Data for error messages only: which package to install when a plugin is missing."""
+"""For error messages only: which package to install when a plugin is missing."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
+
+from torch import nn
 
 
 class KnownPlugin(NamedTuple):
@@ -29,3 +31,11 @@ KNOWN_PLUGINS = (
         frozenset({"DeepSpeedEngine", "ds_tensor", "_hp_mapping"}),
     ),
 )
+
+
+def plugin_that_marked(module: nn.Module) -> KnownPlugin | None:
+    """The plugin whose engine has left its marks on `module` or on its own parameters."""
+    parameters = [parameter for parameter in module._parameters.values() if parameter is not None]
+    kinds = {type(module), *map(type, parameters)}
+    marks = {base.__name__ for kind in kinds for base in kind.__mro__}.union(*map(vars, parameters))
+    return next((plugin for plugin in KNOWN_PLUGINS if plugin.marks & marks), None)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import nn
 
-from anyshard._errors import ConfigError, listing
+from anyshard._errors import ConfigError, StateError, listing
 
 Include: TypeAlias = "str | re.Pattern[str] | Callable[[str], bool] | None"
 Unwrap: TypeAlias = Callable[[nn.Module], "nn.Module | None"]
@@ -40,6 +40,13 @@ def inside_plain_wrapper(module: nn.Module) -> nn.Module | None:
     # fully_shard gives a module a subclass with this prefix.
     child = _WRAPPED_CHILD.get(type(module).__name__.removeprefix("FSDP"))
     return None if child is None else module._modules.get(child)
+
+
+def layers(module: nn.Module | None, unwrap: Unwrap) -> Iterator[nn.Module]:
+    """A module and each that it wraps."""
+    while module is not None:
+        yield module
+        module = unwrap(module)
 
 
 def join(path: str, name: str) -> str:
@@ -114,29 +121,12 @@ class ModelMap:
             if _has_extra_state(module)
         }
 
-    def _rearranged(self, unwrap: Unwrap) -> Iterator[str]:
-        """The paths where a module with tensors has been added, replaced or removed since."""
-        present = {
-            join(path, name): child
-            for path, module in self.modules.items()
-            for name, child in module._modules.items()
-        }
-        for path in (present | self.modules).keys() - {""}:
-            now, then = present.get(path), self.modules.get(path)
-            while now is not then and now is not None and (inner := unwrap(now)) is not None:
-                now = inner
-            if now is not then and (self.keys(path) or (now is not None and now.state_dict())):
-                yield path
-
     def _walk(self, path: str, module: nn.Module, unwrap: Unwrap) -> None:
         self.outer[path] = module
-        inner: nn.Module | None = module
-        while inner is not None:
-            module = inner
-            self._paths.setdefault(id(module), path)
-            inner = unwrap(module)
-        self.modules[path] = module
-        for name, child in module._modules.items():
+        for layer in layers(module, unwrap):
+            self._paths.setdefault(id(layer), path)
+            self.modules[path] = layer
+        for name, child in self.modules[path]._modules.items():
             if child is not None:
                 self._walk(join(path, name), child, unwrap)
 
@@ -155,6 +145,28 @@ class ModelMap:
                     self.slots[key] = tuple(group)
                     self._names.update({(id(owner), name): key for owner, name in group})
                 self.aliases[key] = self.name_of(module, attribute)
+
+
+def require_same_structure(model: ModelMap, unwrap: Unwrap) -> None:
+    """Raise if a module with tensors has been added, replaced or removed since `model` was made."""
+    present = {
+        join(path, name): child
+        for path, module in model.modules.items()
+        for name, child in module._modules.items()
+    }
+    changed = []
+    for path in sorted((present | model.modules).keys() - {""}):
+        now, then = present.get(path), model.modules.get(path)
+        if now is then or any(layer is then for layer in layers(now, unwrap)):
+            continue
+        if model.keys(path) or (now is not None and now.state_dict()):
+            changed.append(path)
+    if changed:
+        raise StateError(
+            f"The model has changed at {listing(changed, 4)} since the engine took it. Add, "
+            "replace and merge modules before wrap(), or on a copy.deepcopy made inside "
+            "summon_full_parameters()."
+        )
 
 
 def registered_slots(modules: Iterable[nn.Module]) -> list[list[Slot]]:

@@ -1,14 +1,14 @@
-"""A rank's pieces as values in a state dict, and the way back into its shards."""
+"""How a state dict's keys and values map to a rank's shards, and back."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from anyshard._distributed.peers import Peers
-from anyshard._errors import StateError
+from anyshard._errors import StateError, listing
 from anyshard._shards.gathering import Gathering
 from anyshard._shards.regions import Region
 from anyshard._shards.shard import Shard
@@ -59,3 +59,28 @@ def from_first_rank(
     """Hand the first rank's tensors to all, a bucket at a time. The others pass none."""
     shards = [Shard(name, tensor.shape, tensor) for name, tensor in tensors.items()]
     return Gathering(shards, peers, call, via=via)
+
+
+class LoadResult(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def compare_keys(
+    keys: Mapping[str, str], given: Sequence[str] | Mapping[str, Any], *, strict: bool, source: str
+) -> LoadResult:
+    """A tied parameter is present if any one of its keys is."""
+    present = {keys[key] for key in given if key in keys}
+    missing = [key for key, name in keys.items() if name not in present]
+    unexpected = [key for key in given if key not in keys]
+    if keys and not present:
+        raise StateError(
+            f"{source} has no key of this model. It has {listing(unexpected, 4) or 'none'}; "
+            f"the model has {listing(missing, 4)}."
+        )
+    if strict and (missing or unexpected):
+        raise StateError(
+            f"{source} does not fit the model. Missing: {listing(missing) or 'none'}. Unexpected: "
+            f"{listing(unexpected) or 'none'}. Pass strict=False to load the keys that match."
+        )
+    return LoadResult(missing, unexpected)

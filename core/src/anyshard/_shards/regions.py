@@ -35,6 +35,17 @@ class Region(NamedTuple):
         return self.numel == math.prod(self.shape)
 
     @property
+    def lies_inside(self) -> bool:
+        if not self.numel:
+            return True
+        if isinstance(self.at, int):
+            return 0 <= self.at <= math.prod(self.shape) - self.numel
+        if not len(self.at) == len(self.sizes) == len(self.shape):
+            return False
+        edges = zip(self.at, self.sizes, self.shape, strict=True)
+        return all(0 <= start <= length - size for start, size, length in edges)
+
+    @property
     def has_first_element(self) -> bool:
         """True for exactly one of the pieces that tile a tensor."""
         return self.numel > 0 and not (self.at if isinstance(self.at, int) else any(self.at))

@@ -1,4 +1,4 @@
-"""Mixed precision: the dtype that each tensor is kept in, and the layers that run in fp32."""
+"""Runs forward in 16 bits, but for the layers that need fp32."""
 
 from __future__ import annotations
 
@@ -7,10 +7,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
-from anyshard._facade.around_forward import around_forward, eager, open_stack
-from anyshard._facade.patching import shadowed
+from anyshard._patching import around_forward, eager, open_stack, shadowed
 from anyshard._plan.config import Precision
 from anyshard._shards.dtypes import HALF
 from anyshard._shards.names import ModelMap
@@ -26,15 +24,15 @@ def autocast(precision: Precision, device: torch.device) -> Any:
     return torch.autocast(device.type, precision.compute, cache_enabled=False)
 
 
-def protect_layers(model: ModelMap, precision: Precision) -> list[RemovableHandle]:
+def protect_layers(model: ModelMap, precision: Precision) -> ExitStack:
     """Make norm layers and the `keep_fp32` classes work with fp32 weights and statistics."""
-    handles: list[RemovableHandle] = []
-    for module in {id(module): module for module in model.modules.values()}.values():
-        if precision.mixed and isinstance(module, precision.keep_fp32):
-            handles += around_forward(module, _enter_fp32)
-        elif precision.mixed and isinstance(module, _NORMS):
-            handles += around_forward(module, _enter_norm)
-    return handles
+    hooks = ExitStack()
+    for module in dict.fromkeys(model.modules.values()):
+        if isinstance(module, precision.keep_fp32):
+            hooks.enter_context(around_forward(module, _enter_fp32))
+        elif isinstance(module, _NORMS):
+            hooks.enter_context(around_forward(module, _enter_norm))
+    return hooks
 
 
 @eager

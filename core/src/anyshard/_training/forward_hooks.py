@@ -1,108 +1,130 @@
-"""Hooks on the user's modules that keep calls around the wrapper right, or make them raise."""
+"""Hooks on the user's modules: they report each unit's forward, and check direct calls."""
 
 from __future__ import annotations
 
-import functools
+import weakref
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from anyshard._errors import ModuleFreedError, StateError
-from anyshard._facade.around_forward import around_forward, eager, open_stack
 from anyshard._facade.registry import registered_handle
+from anyshard._patching import around_forward, eager, open_stack, shadowed
 from anyshard._training import outputs
 from anyshard._training.autocast import autocast, protect_layers
 from anyshard._training.session import TrainingSession
 from anyshard._training.watcher import in_backward
 
 
+class _SessionReference:
+    """Weak, and empty in a copy of the model, whose hooks therefore do nothing."""
+
+    def __init__(self, session: TrainingSession | None = None) -> None:
+        self._reference = None if session is None else weakref.ref(session)
+
+    def __call__(self) -> TrainingSession | None:
+        return None if self._reference is None else self._reference()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SessionReference, ()
+
+
 def install(session: TrainingSession) -> None:
-    """The hooks are plain functions that ask the registry, so a copy of the model ignores them."""
-    model = session.model
+    model, precision = session.model, session.config.precision
+    reference, keep = _SessionReference(session), session.installed.enter_context
     if session.backend.sharded:
-        owners = [slot.owner for name in session.units[-1].names for slot in model.slots[name]]
-        units = [unit.module for unit in session.units[:-1]]
-        for module in dict.fromkeys([model.root, *owners, *units]):
-            module.register_forward_pre_hook(_guard_sharded, prepend=True)
-        for index, unit in enumerate(units):
-            unit.register_forward_hook(_UnitLeft(index), prepend=True)
-        for index, each in enumerate(session.units):
-            each.module.register_forward_pre_hook(_UnitEntered(index))
+        for module in _needing_gathers(session):
+            hook = partial(_refuse_direct_call, reference)
+            keep(module.register_forward_pre_hook(hook, prepend=True))
+        for index, unit in enumerate(session.units):
+            keep(unit.module.register_forward_pre_hook(partial(_enter_unit, reference, index)))
+            if unit.path:
+                hook = partial(_leave_unit, reference, index)
+                keep(unit.module.register_forward_hook(hook, prepend=True))
+    if precision.mixed:
+        keep(around_forward(model.root, partial(_autocast_direct_call, reference)))
+        keep(protect_layers(model, precision))
+    for rnn in _recurrent_layers_in_engine(session):
+        keep(shadowed(rnn, "flatten_parameters", partial(_flatten_if_copy, reference, rnn)))
+
+
+def refuse_calls_after_drop(session: TrainingSession) -> None:
+    """For a model whose wrapper was collected without `close`. The user may not have meant it."""
+    if session.backend.sharded:
+        for module in _needing_gathers(session):
+            module.register_forward_pre_hook(_refuse_dropped, prepend=True)
     elif session.peers.size > 1:
-        model.root.register_forward_pre_hook(_guard_dropped)
-    if session.config.precision.mixed:
-        session.handles += around_forward(model.root, _autocast_inner_call)
-    session.handles += protect_layers(model, session.config.precision)
-    for name, parameter in session.parameters.items():
-        if session.at_rest[name].data is not parameter:
-            for owner, _ in model.slots[name]:
-                if isinstance(owner, nn.RNNBase):
-                    vars(owner)["flatten_parameters"] = functools.partial(_flatten_if_plain, owner)
+        session.model.root.register_forward_pre_hook(_refuse_dropped)
 
 
-def _flatten_if_plain(rnn: nn.RNNBase) -> None:
+def _needing_gathers(session: TrainingSession) -> list[nn.Module]:
+    """The modules that find whole weights only inside a call of the wrapper."""
+    *units, root = session.units
+    owners = [slot.owner for name in root.names for slot in session.model.slots[name]]
+    return list(dict.fromkeys([session.model.root, *owners, *(unit.module for unit in units)]))
+
+
+def _recurrent_layers_in_engine(session: TrainingSession) -> set[nn.RNNBase]:
+    held = [name for name, p in session.parameters.items() if session.at_rest[name].data is not p]
+    owners = (slot.owner for name in held for slot in session.model.slots[name])
+    return {owner for owner in owners if isinstance(owner, nn.RNNBase)}
+
+
+def _flatten_if_copy(reference: _SessionReference, rnn: nn.RNNBase) -> None:
     """cuDNN would move the weights to a buffer of its own, which the engine never updates."""
-    if _session_of(rnn) is None:
+    if reference() is None:
         type(rnn).flatten_parameters(rnn)
 
 
-class _UnitEntered:
-    def __init__(self, index: int) -> None:
-        self.index = index
-
-    @eager
-    def __call__(self, module: nn.Module, args: Any) -> None:
-        session = _session_of(module)
-        if session is not None and session.step_state.summoned is None:
-            session.unit_entered(self.index)
-
-
-class _UnitLeft:
-    def __init__(self, index: int) -> None:
-        self.index = index
-
-    @eager
-    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
-        session = _session_of(module)
-        if session is None or session.step_state.summoned is not None:
-            return None
-        return outputs.without_views(session.unit_left(self.index, output))
-
-
-def _session_of(module: nn.Module) -> TrainingSession | None:
-    handle = registered_handle(module)
-    session = handle.session() if handle is not None and handle.current else None
-    return session if isinstance(session, TrainingSession) else None
+@eager
+def _enter_unit(reference: _SessionReference, index: int, module: nn.Module, args: Any) -> None:
+    session = reference()
+    if session is not None and session.step_state.summoned is None:
+        session.enter_unit(index)
 
 
 @eager
-def _guard_sharded(module: nn.Module, args: Any) -> None:
-    session = _session_of(module)
-    if session is not None and not (
-        session.calls_open or session.step_state.summoned or in_backward()
-    ):
-        raise StateError(
-            f"{type(module).__name__} was called directly, but its parameters are sharded. "
-            "Call the module that wrap() returned; for another method, pass its name in "
-            "wrap(methods=...) or call it inside summon_full_parameters()."
-        )
+def _leave_unit(
+    reference: _SessionReference, index: int, module: nn.Module, args: Any, output: Any
+) -> Any:
+    session = reference()
+    if session is None or session.step_state.summoned is not None:
+        return None
+    return outputs.without_views(session.leave_unit(index, output))
 
 
 @eager
-def _guard_dropped(module: nn.Module, args: Any) -> None:
+def _refuse_direct_call(reference: _SessionReference, module: nn.Module, args: Any) -> None:
+    session = reference()
+    if session is None or session.calls_open or session.step_state.summoned or in_backward():
+        return
+    raise StateError(
+        f"{type(module).__name__} was called directly, but its parameters are sharded. "
+        "Call the module that wrap() returned; for another method, pass its name in "
+        "wrap(methods=...) or call it inside summon_full_parameters()."
+    )
+
+
+@eager
+def _refuse_dropped(module: nn.Module, args: Any) -> None:
+    # The registry does not know a copy, and has another handle once the module is wrapped again.
     handle = registered_handle(module)
-    dropped = handle is not None and handle.root() is None and not handle.closed
-    if dropped and module.training and torch.is_grad_enabled():
+    if handle is None or handle.root() is not None or handle.closed:
+        return
+    if handle.backend.sharded or (module.training and torch.is_grad_enabled()):
         raise ModuleFreedError(
-            "The module that wrap() returned was dropped, so the ranks would train apart. "
+            "The module that wrap() returned was dropped, and the engine with it. "
             "Keep it and call it: model = anyshard.wrap(model, ...)."
         )
 
 
 @eager
-def _autocast_inner_call(module: nn.Module, args: Any, kwargs: Any) -> None:
-    stack, session = open_stack(module), _session_of(module)
+def _autocast_direct_call(
+    reference: _SessionReference, module: nn.Module, args: Any, kwargs: Any
+) -> None:
+    stack, session = open_stack(module), reference()
     if session is None or session.calls_open:
         return
     summoned = session.step_state.summoned

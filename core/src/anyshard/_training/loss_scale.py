@@ -3,17 +3,37 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
+from torch.utils.weak import WeakIdKeyDictionary
 
+from anyshard._distributed.world import World
+from anyshard._facade.session import Session
 from anyshard._training.watcher import differentiable_tensors
 
 _GROWTH_INTERVAL = 2000
+
+_by_world: weakref.WeakKeyDictionary[World, LossScale] = weakref.WeakKeyDictionary()
+_by_session: weakref.WeakKeyDictionary[Session, LossScale] = weakref.WeakKeyDictionary()
+
+
+def of_world(world: World) -> LossScale:
+    """All models share one, since a loss may run through several."""
+    return _by_world.setdefault(world, LossScale())
+
+
+def attach(session: Session, scale: LossScale) -> None:
+    _by_session[session] = scale
+
+
+def of_session(session: Session) -> LossScale | None:
+    """None unless `wrap` made the model in fp16."""
+    return _by_session.get(session)
 
 
 class LossScale:
@@ -24,11 +44,11 @@ class LossScale:
         self.clean_steps = 0
         self.applied: float | None = None
         """The factor on the backward pass that is running, if it is a scaled one."""
-        self._exempt: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._exempt: MutableMapping[torch.Tensor, None] = WeakIdKeyDictionary()
 
     def exempt(self, leaf: torch.Tensor) -> None:
         """Mark a leaf whose gradient is unscaled later, as a session's is after the reduction."""
-        self._exempt[id(leaf)] = leaf
+        self._exempt[leaf] = None
 
     def update(self, overflowed: bool) -> None:
         self.clean_steps = 0 if overflowed else self.clean_steps + 1
@@ -43,24 +63,24 @@ class LossScale:
         self.applied = self.value
         try:
             with ExitStack() as undo:
-                self._unscale_strangers([loss], set(), undo)
+                self._unscale_plain_leaves([loss], set(), undo)
                 yield loss.float() * self.value
         finally:
             self.applied = None
 
-    def _unscale_strangers(self, roots: list[Any], hooked: set[Any], undo: ExitStack) -> None:
+    def _unscale_plain_leaves(self, roots: list[Any], hooked: set[Any], undo: ExitStack) -> None:
         def recompute(function: Callable[..., Any], *inputs: Any) -> Any:
             # The inputs are leaves only for now; their gradients go on into the outer graph.
             for tensor in inputs:
                 if isinstance(tensor, torch.Tensor):
                     self.exempt(tensor)
             output = function(*inputs)
-            self._unscale_strangers(differentiable_tensors(output), hooked, undo)
+            self._unscale_plain_leaves(differentiable_tensors(output), hooked, undo)
             return output
 
         for node in _nodes(roots):
             if hasattr(node, "variable"):
-                if id(node.variable) not in self._exempt and node not in hooked:
+                if node.variable not in self._exempt and node not in hooked:
                     hooked.add(node)
                     undo.enter_context(node.variable.register_hook(lambda g: g / self.value))
             elif hasattr(node, "run_function"):

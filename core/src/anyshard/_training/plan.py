@@ -1,4 +1,4 @@
-"""What `wrap` has worked out, for a backend to carry out."""
+"""A static plan together with the live model, ranks and device, for a backend to carry out."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard._distributed.peers import Peers
 from anyshard._errors import ConfigError, listing
-from anyshard._plan import precision, units
+from anyshard._plan import units
 from anyshard._plan.config import WrapConfig
+from anyshard._plan.planning import StaticPlan
 from anyshard._plan.units import Unit
 from anyshard._shards.names import ModelMap
 from anyshard._training.watcher import BackwardWatcher
@@ -32,22 +33,18 @@ class Plan:
     ignored: frozenset[str]
     """Parameters that the user wants unsharded."""
     watcher: BackwardWatcher = attrs.field(factory=BackwardWatcher)
+    _static: StaticPlan
     _entry: nn.Module
-    _unit_paths: Collection[str]
-    _fp32: set[str]
     _units: list[Unit] = attrs.field(factory=list, init=False)
     _placed: set[str] = attrs.field(factory=set, init=False)
 
     def master_dtype(self, name: str) -> torch.dtype:
         """The dtype that a parameter is stored and stepped in."""
-        parameter = self.model.parameter(name)
-        return precision.master_dtype(parameter, self.config.precision, name in self._fp32)
+        return self._static.master_dtypes[name]
 
     def compute_dtype(self, name: str) -> torch.dtype:
         """The narrowest dtype that forward may be given the parameter in."""
-        master, compute = self.master_dtype(name), self.config.precision.compute
-        narrow = self.config.precision.mixed and master.is_floating_point and name not in self._fp32
-        return compute if narrow and compute else master
+        return self._static.compute_dtypes[name]
 
     def units(
         self,
@@ -62,7 +59,7 @@ class Plan:
         """
         parameters = ((name, self.model.parameter(name)) for name in self.model.slots)
         names = {name for name, p in parameters if p.numel() and accepts(p)} - self.ignored
-        *inner, root = units.arrange(self.model, self.config, self._unit_paths, names, kind)
+        *inner, root = units.arrange(self.model, self.config, self._static.unit_paths, names, kind)
         self._units = [*inner, attrs.evolve(root, module=self._entry)]
         return list(self._units)
 
@@ -70,7 +67,7 @@ class Plan:
         """Put parameters on the device, in master precision, with the first rank's values.
 
         Collective. A sharding backend calls it unit by unit, so that no device holds the whole
-        model. For other backends the core has done it.
+        model. For other backends the core has done it, unless they say `places_parameters`.
         """
         loaded = []
         for name in [name for name in names if name not in self._placed]:

@@ -11,10 +11,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from anyshard._facade.patching import replaced
-from anyshard._plan import units
-from anyshard._plan.config import WrapConfig
-from anyshard._shards.names import ModelMap
+from anyshard._patching import replaced, shadowed
 from anyshard._training.watcher import in_backward
 
 # The buffers that norm layers and spectral norm move in every forward.
@@ -31,24 +28,14 @@ _STATISTICS = {
 Context = Callable[[], AbstractContextManager[Any]]
 
 
-def choose(model: ModelMap, config: WrapConfig) -> list[nn.Module]:
-    selector = config.checkpoint_activations
-    paths: list[str] = []
-    if selector is True:
-        paths = units.choose_modules(model, config.units, "units") or [""]
-    elif selector:
-        paths = units.choose_modules(model, selector, "checkpoint_activations") or [""]
-    chosen = {model.modules[path]: True for path in paths}
-    for module in model.modules.values():
-        if (marked := units.override(module, "checkpoint_activations")) is not None:
-            chosen[module] = marked
-    return [module for module, wanted in chosen.items() if wanted]
-
-
-def apply(modules: list[nn.Module], device: torch.device, context: Context = nullcontext) -> None:
-    for module in modules:
-        own = vars(module).get("forward")
-        vars(module)["forward"] = functools.partial(_checkpointed, module, own, device, context)
+def apply(
+    module: nn.Module, device: torch.device, context: Context
+) -> AbstractContextManager[None]:
+    """Recompute the module's forward during backward, inside what `context` gives in forward."""
+    own = vars(module).get("forward")
+    return shadowed(
+        module, "forward", functools.partial(_checkpointed, module, own, device, context)
+    )
 
 
 def _checkpointed(

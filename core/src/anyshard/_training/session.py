@@ -1,318 +1,242 @@
-"""The session of a module that `wrap` wrapped: it also sees each forward and backward."""
+"""The session of a model that `wrap` made. Its methods stand in the order of a training step."""
 
 from __future__ import annotations
 
-import warnings
-import weakref
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from anyshard._distributed.peers import Peers
-from anyshard._errors import ModuleFreedError, StateError, UnsupportedError, listing
+from anyshard._errors import StateError
 from anyshard._facade.session import Session, StepState
+from anyshard._patching import shadowed
 from anyshard._plugins.declarations import Backend
-from anyshard._shards.shard import Shard
-from anyshard._training import gradient_checks, outputs, used_parameters
+from anyshard._training import gradient_checks, loss_scale, outputs
+from anyshard._training.gradient_hooks import OutputHooks, ParameterHooks
+from anyshard._training.gradient_state import Event, GradientState, State
 from anyshard._training.loss_scale import LossScale
 from anyshard._training.lost_edits import LostEdits
 from anyshard._training.plan import Plan
-from anyshard._training.watcher import differentiable_tensors, in_backward, weakly
+from anyshard._training.used_parameters import UnitOrder, UsedParameters
+from anyshard._training.watcher import in_backward, weakly
+from anyshard.hookspecs import BackendHooks
 
 # Two, because a new LoRA matrix gets its first gradient in the second.
-_CHECKED_STEPS = 2
+_STEPS_TO_CHECK = 2
 
 
 class TrainingSession(Session):
+    owned = True
+
     def __init__(
         self,
         backend: Backend,
-        hooks: Any,
+        hooks: BackendHooks,
         engine: nn.Module,
         plan: Plan,
         *,
-        span: Peers,
+        all_stages: Peers,
         world_scale: LossScale,
         originals: Mapping[str, nn.Parameter],
-        compute: Mapping[str, torch.dtype],
     ) -> None:
         super().__init__(backend, hooks, engine, plan.peers, StepState())
-        self.model, self.device, self.all_stages = plan.model, plan.device, span
-        self.config, self.units, self.watcher = plan.config, plan._units, plan.watcher
-        self.loss_scale = world_scale if plan.config.precision.compute == torch.float16 else None
-        plan.place(self.unmanaged)
-        # Where the engine has taken a parameter out of its module, the original stands in.
-        self.parameters = {**originals, **self.parameters}
-        self.originals = originals
-        self._original_names = {id(p): name for name, p in originals.items()}
+        self.model, self.device, self.all_stages = plan.model, plan.device, all_stages
+        self.config, self.units, self.originals = plan.config, plan._units, originals
+        self.installed = ExitStack()
+        """Undoes all that was done to the user's modules and to torch for this model."""
         self.calls_open = 0
-        self.closed = False
-        self.reduces = True
-        """False where the backend put no engine around the model."""
-        self.handles: list[RemovableHandle] = []
-        self._world_scale, self._compute_dtypes = world_scale, compute
+        self._plan, self._watcher, self._world_scale = plan, plan.watcher, world_scale
+        plan.place(self.unmanaged)
+        if plan.config.precision.compute == torch.float16:
+            loss_scale.attach(self, world_scale)
         self._trainable = {name: None for name, p in self.parameters.items() if p.requires_grad}
-        self._frozen = [name for name, p in self.parameters.items() if not p.requires_grad]
+        self._frozen = [name for name in self.parameters if name not in self._trainable]
         self._unit_of = {name: i for i, unit in enumerate(self.units) for name in unit.names}
-        self._watched: dict[str, torch.Tensor] = {}
-        self._bypassed: dict[str, None] = {}
-        """The parameters whose gradient goes to a gathered tensor, not to the one at rest."""
-        self._used: set[str] = set()
-        self._trail = 0
-        """A hash of the units that ran. Ranks that differ in it have mixed up their shards."""
-        self._agreed = True
-        self._carried = 1.0
-        """The loss scale that the accumulated gradients carry."""
-        self._has_gradients = self._assigned = self._stepped = False
+
+        self._state = GradientState()
+        self._used, self._unit_order = UsedParameters(), UnitOrder()
+        self._views: dict[str, torch.Tensor] | None = None
+        """The averaged gradients, from when the engine gives them until they next change."""
+        self._gradient_scale = 1.0
+        """The loss scale that the gradients carry."""
         self._steps = 0
         self._edits = LostEdits(self)
-        self._finished: dict[str, torch.Tensor] | None = None
-        self._unmanaged_pending = False
-        self._synced_forward = self.awaits_backward = False
-        self.watcher.on_start.insert(0, weakly(self._backward_started))
-        self.watcher.on_end.append(weakly(self._backward_ended))
-        for name in self._trainable:
-            if (holder := self.at_rest[name].holder) is not None:
-                world_scale.exempt(holder)
-            if name in self._unit_of:
-                hook = weakly(self._check_gathered_use, name)
-                self.handles.append(self.parameters[name].register_hook(hook))
-            else:
-                self._watch(name, self.parameters[name])
+        self._outputs = OutputHooks(plan.watcher, sharded=backend.sharded)
+        self._parameter_hooks = ParameterHooks(self, plan, world_scale, self.installed)
+        self.installed.callback(self._outputs.close)
+        # A backend's own listeners may refuse the pass too, so it begins only after them.
+        plan.watcher.on_start.insert(0, weakly(self._before_backward))
+        plan.watcher.on_start.append(weakly(self._state.advance, Event.BACKWARD_BEGINS))
+        plan.watcher.on_end.append(weakly(self._after_backward))
 
     def trainable(self) -> Collection[str]:
         return self._trainable
 
-    def name_of(self, stale: object) -> str | None:
-        return self._original_names.get(id(stale))
-
     def compute_dtype(self, name: str) -> torch.dtype | None:
-        return self._compute_dtypes[name]
-
-    def before_forward(self) -> None:
-        if thawed := [name for name in self._frozen if self.parameters[name].requires_grad]:
-            raise UnsupportedError(
-                f"{listing(thawed)} did not require a gradient at wrap(), and the engine cannot "
-                "add it now. Wrap with it trainable, and freeze it afterwards until it is needed."
-            )
-        self._require_no_failed_pass()
-        self._edits.refuse()
-
-    def state_shards(self) -> dict[str, Shard]:
-        if self.step_state.summoned is None:
-            self._edits.refuse()
-        return super().state_shards()
+        return self._plan.compute_dtype(name)
 
     def weights_written(self) -> None:
         self._edits.accept()
 
-    def unit_entered(self, index: int) -> None:
-        """Watch the gathered parameters, which may be new tensors each time."""
-        if not in_backward():
-            self._trail = hash((self._trail, index))
-        for name in self.units[index].names if torch.is_grad_enabled() else ():
-            tensor = self.model.slots[name][0].get()
-            if tensor.requires_grad and self._watched.get(name) is not tensor:
-                self._watch(name, tensor)
+    def require_no_lost_edits(self) -> None:
+        if self.step_state.summoned is None:
+            self._edits.refuse()
 
-    def unit_left(self, index: int, output: Any) -> Any:
+    # Forward
+
+    def begin_call(self) -> None:
+        gradient_checks.require_still_frozen(self, self._frozen)
+        self._require_no_failed_pass()
+        self._edits.refuse()
+        self.calls_open += 1
+
+    def enter_unit(self, index: int) -> None:
+        if not in_backward():
+            self._unit_order.add(index)
+        if torch.is_grad_enabled():
+            self._parameter_hooks.add_gathered(self.units[index])
+
+    def leave_unit(self, index: int, output: Any) -> Any:
+        """The output, safe to use once the engine has freed the unit's weights."""
         weights = (self.model.parameter(name) for name in self.units[index].names)
         return outputs.apart_from(weights, output)
 
-    def after_forward(self, output: Any) -> tuple[Any, list[torch.Tensor]]:
+    def leave_model(self, output: Any) -> tuple[Any, list[torch.Tensor]]:
         """The output, and the tensors in it where backward will arrive."""
         if self.backend.sharded and self.step_state.summoned is None:
-            output = self.unit_left(-1, output)
-        tensors = differentiable_tensors(output) if torch.is_grad_enabled() else []
-        # A parameter that is returned as it is has no place in the graph for an engine's hook.
-        if returned := [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]:
-            output = outputs.apart_from(returned, output)
-            tensors = [t for t in differentiable_tensors(output) if not isinstance(t, nn.Parameter)]
-        # An in-place change of a view drops its hooks, but not those of its base.
-        tensors = [t if t._base is None or t._base.is_leaf else t._base for t in tensors]
-        self.awaits_backward |= bool(tensors)
-        reference, sharded, synced = weakref.ref(self), self.backend.sharded, self.watcher.syncing
+            output = self.leave_unit(-1, output)
+        return self._outputs.add(output)
 
-        def reached(gradient: torch.Tensor) -> None:
-            if (session := reference()) is not None and not session.closed:
-                session._output_reached(synced)
-            elif sharded:
-                raise ModuleFreedError(
-                    "Backward reached a sharded module that was closed or dropped. "
-                    "Keep what wrap() returned until backward is done, or detach its output."
-                )
+    def end_call(self) -> None:
+        self.calls_open -= 1
+        backward_may_follow = torch.is_grad_enabled() and self._outputs.await_backward
+        if self.backend.sharded and not (backward_may_follow or self.calls_open or in_backward()):
+            self.hooks.reshard(engine=self.engine)
 
-        for tensor in tensors:
-            if not tensor.is_leaf:
-                tensor.register_hook(reached)
-        return output, tensors
-
-    def backward(self, loss: torch.Tensor) -> None:
-        self._require_no_failed_pass()
-        try:
-            with self.loss_scale.scaled(loss) if self.loss_scale else nullcontext(loss) as scaled:
-                super().backward(scaled)
-        except RuntimeError as error:
-            if self.backend.sharded and "storage of size 0" in str(error):
-                error.add_note(
-                    "A freed weight was needed. Each unit must return every tensor of its own that "
-                    "the loss uses, such as an auxiliary loss; or else put it in `ignore`."
-                )
-            raise
+    # Backward
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        self.watcher.syncing = False
+        with shadowed(self._watcher, "syncing", False), self.hooks.no_sync(engine=self.engine):
+            yield
+
+    def backward(self, loss: torch.Tensor) -> None:
+        self._require_no_failed_pass()
+        scale = loss_scale.of_session(self)
         try:
-            with self.hooks.no_sync(engine=self.engine):
-                yield
-        finally:
-            self.watcher.syncing = True
+            with scale.scaled(loss) if scale else nullcontext(loss) as scaled:
+                super().backward(scaled)
+        except RuntimeError as error:
+            gradient_checks.explain_freed_weight(self, error)
+            raise
 
-    def gradients(self) -> Mapping[str, torch.Tensor]:
-        self.require_not_summoned("Reading gradients")
-        self._require_no_failed_pass()
-        if not self._has_gradients and (assigned := gradient_checks.assigned_gradients(self)):
-            self._used.update(assigned)
-            self._has_gradients = self._assigned = self.step_state.deferred = (
-                self._unmanaged_pending
-            ) = True
-            self._agreed, self._finished = False, None
-        return self._rescaled(1.0)
+    def _before_backward(self) -> None:
+        self.require_not_summoned("Backward")
+        gradient_checks.refuse_create_graph(self)
+        if self._state.current is State.STEPPED:
+            gradient_checks.warn_of_hidden_gradients(self, self._used.names)
+        self._rescale(self._world_scale.applied or 1.0)
+        self._outputs.engine_expects_pass = False
 
-    def used(self) -> Collection[str]:
-        """Engines fill in zeros for unused parameters, which torch would not step at all."""
-        if self._bypassed and self.awaits_backward and not self._has_gradients:
-            gradient_checks.report_no_gradients(self)
-        if not self._agreed and self.peers.size > 1:
-            trail, self._trail = self._trail, 0
-            self._used = used_parameters.used_on_any_rank(self, self._used, trail)
-            if self.config.tensor_plan and self._steps < _CHECKED_STEPS:
-                gradient_checks.require_copies_alike(self, self.gradients())
-        self._agreed, self._stepped, self._steps = True, True, self._steps + 1
-        # The next ones will be assigned too, with no backward to tell of it.
-        self._has_gradients, self._assigned = self._has_gradients and not self._assigned, False
-        return self._used
+    def _after_backward(self) -> None:
+        reached = self._watcher.reached
+        # With `dynamic`, another rank may have reached what this one did not.
+        if not (reached or self.config.dynamic):
+            self._state.advance(Event.BACKWARD_ADDS_NOTHING)
+            return
+        self._state.advance(self._how_backward_ended())
+        self._used.add(reached)
+        self._views, self._outputs.await_backward = None, False
+        if self.units and not self.config.dynamic:
+            self._unit_order.add(frozenset(self._unit_of[n] for n in reached if n in self._unit_of))
+        if self._watcher.syncing:
+            trainable = [p for name, p in self.unmanaged.items() if name in self._trainable]
+            self.peers.average_gradients(trainable, self.config.precision.reduce)
+            gradient_checks.refuse_bypassed_hooks(self, self._parameter_hooks.bypassed)
+        gradient_checks.require_scaled(loss_scale.of_session(self))
 
-    def zero_grad(self, names: Collection[str], set_to_none: bool) -> None:
-        self._require_no_failed_pass()
-        super().zero_grad(names, set_to_none)
-        self._stepped = False
-        if set_to_none:
-            self._used.difference_update(names)
-            self._finished = None
-
-    def close(self) -> None:
-        self.closed = True
-        super().close()
-        for handle in self.handles:
-            handle.remove()
-
-    def _drop_all_gradients(self) -> None:
-        super()._drop_all_gradients()
-        self._has_gradients = self._unmanaged_pending = False
+    def _how_backward_ended(self) -> Event:
+        if not self._watcher.syncing:
+            return Event.BACKWARD_DEFERS
+        has_engine = self.backend.sharded or self.engine is not self._plan._entry
+        if has_engine and self._outputs.engine_expects_pass:
+            return Event.BACKWARD_REDUCES
+        return Event.BACKWARD_BYPASSES_ENGINE
 
     def _require_no_failed_pass(self) -> None:
-        if not self.watcher._running or in_backward():
-            return
-        if self.backend.communicates:
+        if self._state.current is State.ACCUMULATING and not in_backward():
+            if self.backend.communicates:
+                self._state.advance(Event.BACKWARD_FAILS)
+            else:
+                # With no engine, nothing is left half done.
+                self._watcher._abandon()
+                self._state.advance(Event.BACKWARD_ADDS_NOTHING)
+        if self._state.current is State.FAILED:
             raise StateError(
                 f"A backward pass failed midway, and {self.backend.name} cannot pick up from "
                 "there. The weights are whole: save them, then wrap a new model and load."
             )
-        self.watcher._running = False
 
-    def _rescaled(self, scale: float) -> dict[str, torch.Tensor]:
-        if not self._has_gradients:
-            self._carried = scale
+    # Clip and step
+
+    def gradients(self) -> Mapping[str, torch.Tensor]:
+        self.require_not_summoned("Reading gradients")
+        self._require_no_failed_pass()
+        if self._state.current is State.ACCUMULATING:
+            gradient_checks.refuse_use_during_backward(self)
+            return self.reduce(deferred=False, unmanaged_too=False)
+        if self._state.current is State.EMPTY and (assigned := gradient_checks.assigned(self)):
+            self._views = self.reduce(deferred=True, unmanaged_too=True)
+            self._used.add(assigned)
+            self._state.advance(Event.ASSIGN)
+        self._rescale(1.0)
+        return self._reduced()
+
+    def _reduced(self) -> dict[str, torch.Tensor]:
+        state = self._state.current
+        if state is State.EMPTY:
             return {}
-        if self._finished is None:
-            self._finished = self._finish(
-                self.step_state.deferred, average_unmanaged=self._unmanaged_pending
+        if self._views is None:
+            self._views = self.reduce(
+                deferred=state in (State.DEFERRED, State.PARTLY_REDUCED),
+                unmanaged_too=state is State.DEFERRED,
             )
-            self._unmanaged_pending = False
-        if scale != self._carried and self._finished:
+            self._state.advance(Event.REDUCE)
+        return self._views
+
+    def _rescale(self, scale: float) -> None:
+        if scale != self._gradient_scale and (gradients := self._reduced()):
             with torch.no_grad():
-                torch._foreach_mul_(list(self._finished.values()), scale / self._carried)
-        self._carried = scale
-        return self._finished
+                torch._foreach_mul_(list(gradients.values()), scale / self._gradient_scale)
+        self._gradient_scale = scale
 
-    def _watch(self, name: str, tensor: Any) -> None:
-        if tensor is not self.parameters[name]:
-            self._bypassed[name] = None
-        if tensor.is_leaf:
-            self._watched[name] = tensor
-            self.handles.append(self.watcher._watch_leaf(name, tensor))
-            self._world_scale.exempt(tensor)
-        elif self.parameters[name].requires_grad:
-            self.watcher._watch_view(name, tensor)
-        else:
-            # A frozen view of a trainable flat parameter.
-            tensor.register_hook(lambda gradient: None if gradient is None else gradient * 0)
+    def begin_step(self) -> Collection[str]:
+        missed = self._state.current is State.EMPTY and self._outputs.await_backward
+        if missed and self._parameter_hooks.bypassed:
+            gradient_checks.report_no_gradients(self)
+        if self.peers.size > 1 and not self._used.synced:
+            self._used.sync(self, self._unit_order)
+            if self.config.tensor_plan and self._steps < _STEPS_TO_CHECK:
+                gradient_checks.require_copies_alike(self, self.gradients())
+        self._steps += 1
+        self._state.advance(Event.STEP)
+        return self._used.names
 
-    def _check_gathered_use(self, name: str, gradient: torch.Tensor | None) -> None:
-        self.require_not_summoned("Backward")
-        gathered = self._watched.get(name) is self.parameters[name]
-        if gradient is not None and not (gathered and gradient.shape == self.at_rest[name].shape):
-            raise UnsupportedError(
-                f"The loss uses {name!r} outside its unit's forward, where it is only a shard. "
-                "Compute that term in that forward, or wrap with the parameter in `ignore`."
-            )
+    def zero_grad(self, names: Collection[str], set_to_none: bool) -> None:
+        self._require_no_failed_pass()
+        super().zero_grad(names, set_to_none)
+        self._state.advance(Event.ZERO_SOME)
+        if set_to_none:
+            self._used.names.difference_update(names)
+            self._views = None
 
-    def _hides_gradients(self) -> bool:
-        held = (self.parameters[name].grad for name in self._used)
-        return bool(self._used) and all(gradient is None for gradient in held)
+    def drop_all_gradients(self) -> None:
+        super().drop_all_gradients()
+        self._state.advance(Event.ZERO_ALL)
 
-    def _output_reached(self, synced: bool) -> None:
-        self.watcher._start()
-        self._synced_forward = synced and self.awaits_backward
-
-    def _backward_started(self) -> None:
-        self.require_not_summoned("Backward")
-        if self.backend.sharded and torch.is_grad_enabled():
-            raise UnsupportedError(
-                f"{self.backend.name} frees parameters during backward, so it cannot do "
-                "create_graph=True. Wrap this model with an unsharded backend."
-            )
-        stepped, self._stepped = self._stepped, False
-        if stepped and self._hides_gradients():
-            warnings.warn(
-                f"The last step's gradients are still there. {self.backend.name} keeps them "
-                "outside `p.grad`, so clear them with zero_grad() on the optimizer or a module.",
-                stacklevel=2,
-            )
-        if (scale := self._world_scale.applied or 1.0) != self._carried:
-            self._rescaled(scale)
-        self._synced_forward = False
-
-    def _backward_ended(self) -> None:
-        reached = self.watcher.reached
-        if not (reached or self.config.dynamic):
-            return
-        self._used |= reached
-        self.awaits_backward = False
-        self._has_gradients, self._assigned, self._agreed, self._finished = True, False, False, None
-        # Some engines decide at forward whether to reduce, and miss calls of the inner module.
-        self.step_state.deferred = not (
-            self.reduces and self.watcher.syncing and self._synced_forward
-        )
-        self._unmanaged_pending = not self.watcher.syncing
-        if self.units and not self.config.dynamic:
-            units = frozenset(self._unit_of[name] for name in reached if name in self._unit_of)
-            self._trail = hash((self._trail, units))
-        if self.watcher.syncing and self.unmanaged:
-            trainable = [self.unmanaged[name] for name in self._trainable if name in self.unmanaged]
-            self.peers.average_gradients(trainable, self.config.precision.reduce)
-        for name in self._bypassed if self.watcher.syncing else ():
-            gradient_checks.refuse_bypassed_hooks(
-                name, (self.parameters[name], self.originals[name])
-            )
-        if self.loss_scale is not None and self.loss_scale.applied is None:
-            raise StateError(
-                "This fp16 model got gradients from an unscaled loss, and they may have "
-                "underflowed. Call backward(loss) on its facade instead."
-            )
+    def close(self) -> None:
+        with self.installed:
+            super().close()

@@ -95,6 +95,10 @@ class BackwardWatcher:
         # Queued from a callback, it runs after those that the engine queues during the pass.
         engine.queue_callback(lambda: engine.queue_callback(self._end))
 
+    def _abandon(self) -> None:
+        """Forget a pass that raised, and so never ended."""
+        self._running = False
+
     def _arrived(self, name: str, _: Any) -> None:
         if self._ending:
             return

@@ -6,15 +6,15 @@ import copy
 import json
 import tempfile
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from anyshard._errors import CheckpointError, UnsupportedError
-from anyshard._facade.session import ModelView
-from anyshard._weights.packaging import config_files, is_peft, root_of, tensor_keys, without_tied
+from anyshard._facade.view import ModelView
+from anyshard._weights.packaging import config_files, is_peft, tensor_keys, without_tied
 
 CONFIG = "adapter_config.json"
 
@@ -47,19 +47,14 @@ def adapter_keys(root: Any, keys: Mapping[str, str], *, embeddings: bool = False
     return {key: origins[id(tensor)] for key, tensor in chosen.items()}
 
 
-def adapter_export(scope: ModelView) -> tuple[dict[str, str], dict[str, str]]:
+def adapter_export(view: ModelView) -> tuple[dict[str, str], dict[str, str]]:
     """The adapter's keys, with anything else that trains, and its config file."""
-    session, root, keys = scope.session, root_of(scope), tensor_keys(scope)
-    session.at_rest  # noqa: B018  Found before the engine stands aside.
-    with (
-        nullcontext()
-        if session.step_state.summoned
-        else session.hooks.summon(engine=session.engine)
-    ):
+    root, keys = view.root, tensor_keys(view)
+    with view.without_engine():
         chosen = adapter_keys(root, keys, embeddings=_may_have_new_embeddings(root))
     name, config = active_adapter(root)
     others = [adapter for adapter in root.peft_config if adapter != name]
-    covered, trainable = {keys[key] for key in chosen.values()}, set(session.trainable())
+    covered, trainable = {keys[key] for key in chosen.values()}, view.trainable()
     for key, name in keys.items():
         if (
             name in trainable
@@ -89,14 +84,14 @@ def _may_have_new_embeddings(root: Any) -> bool:
     return False
 
 
-def describe_exports(scope: ModelView) -> dict[str, Any]:
+def describe_exports(view: ModelView) -> dict[str, Any]:
     """What a checkpoint keeps so that it can be exported with no model code."""
-    root = root_of(scope)
+    root = view.root
     if is_peft(root):
         with suppress(UnsupportedError):
-            keys, files = adapter_export(scope)
+            keys, files = adapter_export(view)
             return {"stem": "adapter_model", "keys": keys, "files": files}
-    keys = {key: key for key in without_tied(root, tensor_keys(scope))}
+    keys = {key: key for key in without_tied(root, tensor_keys(view))}
     return {"stem": "model", "keys": keys, "files": config_files(root)}
 
 

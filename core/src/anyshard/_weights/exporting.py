@@ -15,8 +15,8 @@ from torch import nn
 
 from anyshard._distributed.peers import BUCKET_BYTES
 from anyshard._errors import CheckpointError, CollectiveError, ConfigError
-from anyshard._facade.registry import get_facade
-from anyshard._facade.session import ModelView
+from anyshard._facade.registry import view_of
+from anyshard._facade.view import ModelView
 from anyshard._shards.dtypes import as_float_dtype
 from anyshard._shards.gathering import Gathering
 from anyshard._shards.names import Include, select
@@ -34,9 +34,9 @@ def export(
     max_shard_size: str | int = "5GB",
 ) -> Path:
     """Collective. Write the model in the Hugging Face layout, and return the directory."""
-    scope, limit = get_facade(model)._scope(), hub_layout.parse_size(max_shard_size)
-    root = packaging.root_of(scope)
-    keys = packaging.without_tied(root, _selected(scope, packaging.tensor_keys(scope), include))
+    view, limit = view_of(model), hub_layout.parse_size(max_shard_size)
+    root = view.root
+    keys = packaging.without_tied(root, _selected(view, packaging.tensor_keys(view), include))
     if include is None and (packaging.is_peft(root) or any(".base_layer." in k for k in keys)):
         warnings.warn(
             "This export has PEFT's key names, which load_weights reads but from_pretrained does "
@@ -44,36 +44,36 @@ def export(
             stacklevel=2,
         )
     files = packaging.config_files(root)
-    return _export("export", scope, directory, "model", keys, files, as_float_dtype(dtype), limit)
+    return _export("export", view, directory, "model", keys, files, as_float_dtype(dtype), limit)
 
 
 def export_adapter(
     model: nn.Module, directory: str | os.PathLike[str], include: Include = None
 ) -> Path:
     """Collective. Write a PEFT model's adapter, or what `include` picks of any model."""
-    scope = get_facade(model)._scope()
-    keys = packaging.tensor_keys(scope)
+    view = view_of(model)
+    keys = packaging.tensor_keys(view)
     files: dict[str, str] = {}
-    if packaging.is_peft(packaging.root_of(scope)):
-        chosen, files = adapters.adapter_export(scope)
-        picked = _selected(scope, {key: keys[key] for key in chosen.values()}, include)
+    if packaging.is_peft(view.root):
+        chosen, files = adapters.adapter_export(view)
+        picked = _selected(view, {key: keys[key] for key in chosen.values()}, include)
         keys = {name: keys[key] for name, key in chosen.items() if key in picked}
     elif include is None:
         raise ConfigError("This is not a PEFT model. Say what its adapter is: include=r'lora_'.")
     else:
-        keys = _selected(scope, keys, include)
-    return _export("export_adapter", scope, directory, "adapter_model", keys, files, None, math.inf)
+        keys = _selected(view, keys, include)
+    return _export("export_adapter", view, directory, "adapter_model", keys, files, None, math.inf)
 
 
-def _selected(scope: ModelView, keys: dict[str, str], include: Include) -> dict[str, str]:
+def _selected(view: ModelView, keys: dict[str, str], include: Include) -> dict[str, str]:
     """One pipeline stage may have none of the keys."""
-    staged = scope.session.all_stages.size > scope.session.peers.size
+    staged = view.all_stages.size > view.peers.size
     return select(keys, include, allow_none=staged)
 
 
 def _export(
     call: str,
-    scope: ModelView,
+    view: ModelView,
     directory: str | os.PathLike[str],
     stem: str,
     keys: dict[str, str],
@@ -81,15 +81,15 @@ def _export(
     dtype: torch.dtype | None,
     limit: float,
 ) -> Path:
-    session, path = scope.session, as_path(directory, "directory")
-    peers = session.all_stages
+    path = as_path(directory, "directory")
+    peers = view.all_stages
     peers.check_collective(f"{call}({dtype}, {limit})")
-    shards = session.state_shards()
+    shards = view.state_shards()
     gathering = Gathering(
         [attrs.evolve(shards[name], name=key) for key, name in keys.items()],
         peers,
         call,
-        via=session.device,
+        via=view.device,
         device=CPU,
         dtype=lambda key: dtype,
         everywhere=False,

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from anyshard._errors import CheckpointError
-from anyshard._facade.registry import get_facade
-from anyshard._facade.session import ModelView
-from anyshard._facade.state_dicts import LoadResult
+from anyshard._facade.registry import view_of
+from anyshard._facade.view import ModelView
+from anyshard._shards.pieces import LoadResult
 from anyshard._shards.shard import Shard
 from anyshard._storage.disk import as_path
 from anyshard._weights import matching, sources
@@ -24,14 +24,13 @@ _CALL = "load_weights"
 
 def load_weights(model: nn.Module, path: str | os.PathLike[str], strict: bool = True) -> LoadResult:
     """Collective. Load a weights file, a folder of them, or a checkpoint."""
-    return load_into(get_facade(model)._scope(), as_path(path, "path"), strict)
+    return load_into(view_of(model), as_path(path, "path"), strict)
 
 
-def load_into(scope: ModelView, path: Path, strict: bool) -> LoadResult:
-    session = scope.session
-    session.require_not_summoned(_CALL)
-    session.all_stages.check_collective(_CALL)
-    shards = session.state_shards()
+def load_into(view: ModelView, path: Path, strict: bool) -> LoadResult:
+    view.require_not_summoned(_CALL)
+    view.all_stages.check_collective(_CALL)
+    shards = view.state_shards()
     with ExitStack() as stack, torch.no_grad():
         planned: list[Match] = []
 
@@ -42,11 +41,11 @@ def load_into(scope: ModelView, path: Path, strict: bool) -> LoadResult:
                 )
             source = sources.open_weights(path, stack)
             # PEFT and transformers walk the modules, and must not meet the engine's wrappers.
-            with session.hooks.summon(engine=session.engine):
+            with view.without_engine():
                 match = matching.match(
-                    source, session.model, scope.path, {n: s.shape for n, s in shards.items()}
+                    source, view.model, view.path, {n: s.shape for n, s in shards.items()}
                 )
-            if session.all_stages.size > session.peers.size:
+            if view.all_stages.size > view.peers.size:
                 match = match._replace(unexpected=[])
             matching.require_fit(match, strict=strict)
             match.source.verify(
@@ -60,10 +59,10 @@ def load_into(scope: ModelView, path: Path, strict: bool) -> LoadResult:
             for name, keys in match.found.items():
                 match.source.read(keys[0], shards[name].region, shards[name].data)
 
-        session.all_stages.agree(_CALL, plan, CheckpointError)
+        view.all_stages.agree(_CALL, plan, CheckpointError)
         match = planned[0]
-        with session.writing(_CALL, match.found):
-            session.all_stages.agree(_CALL, read, CheckpointError)
+        with view.writing(_CALL, match.found):
+            view.all_stages.agree(_CALL, read, CheckpointError)
     return LoadResult(match.missing, match.unexpected)
 
 

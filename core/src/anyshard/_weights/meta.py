@@ -12,8 +12,8 @@ from torch import nn
 
 from anyshard._distributed.peers import Peers
 from anyshard._errors import CheckpointError, listing
-from anyshard._facade.patching import replaced
-from anyshard._facade.session import ModelView
+from anyshard._facade.view import ModelView
+from anyshard._patching import replaced
 from anyshard._shards.names import ModelMap
 from anyshard._storage.disk import as_path
 from anyshard._weights import matching, sources
@@ -84,8 +84,8 @@ class MetaLoad:
             for adapter in layer.r:
                 layer.reset_lora_parameters(adapter, self._lora_start(adapter))
 
-    def load(self, scope: ModelView) -> None:
-        load_into(scope, self._path, strict=False)
+    def load(self, view: ModelView) -> None:
+        load_into(view, self._path, strict=False)
 
     def _lora_start(self, adapter: str) -> Any:
         return self._model.root.peft_config[adapter].init_lora_weights  # type: ignore[index,union-attr]

@@ -17,11 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyshard._facade.session import ModelView
-
-
-def root_of(scope: ModelView) -> Any:
-    return scope.session.model.modules[scope.path]
+from anyshard._facade.view import ModelView
 
 
 def is_peft(module: nn.Module) -> bool:
@@ -32,9 +28,9 @@ def is_transformers(module: nn.Module) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
 
 
-def tensor_keys(scope: ModelView) -> dict[str, str]:
-    extras = scope.session.model.extra_states()
-    return {key: name for key, name in scope.keys().items() if name not in extras}
+def tensor_keys(view: ModelView) -> dict[str, str]:
+    extras = view.model.extra_states()
+    return {key: name for key, name in view.keys().items() if name not in extras}
 
 
 def without_tied(root: nn.Module, keys: dict[str, str]) -> dict[str, str]:

@@ -80,18 +80,18 @@ class _Checkpoint(Source):
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         super().__init__(folder)
         self._reader = stack.enter_context(Reader(folder))
-        notes = read_metadata(self._reader)["models"]
-        title = only_model(notes, folder, "Load it with Checkpointer(models={NAME: model}).")
+        models = read_metadata(self._reader)["models"]
+        title = only_model(models, folder, "Load it with Checkpointer(models={NAME: model}).")
         self._keys = {
             key: ("models", title, key) for (key,) in self._reader.manifest.under("models", title)
         }
-        aliases = notes[title]["aliases"].items()
+        aliases = models[title]["aliases"].items()
         self._keys |= {key: self._keys[kept] for key, kept in aliases if kept in self._keys}
         self.shapes = {
             key: self._reader.manifest.tensors[full].spec.shape for key, full in self._keys.items()
         }
-        self.adapter_config = notes[title]["export"]["files"].get(adapters.CONFIG)
-        if notes[title]["omitted"]:
+        self.adapter_config = models[title]["export"]["files"].get(adapters.CONFIG)
+        if models[title]["omitted"]:
             self.hint = " The checkpoint is trainable-only, so it lacks the frozen tensors."
 
     def verify(self, wanted: list[tuple[str, Region]]) -> None:
@@ -101,12 +101,12 @@ class _Checkpoint(Source):
         self._reader.read(self._reader.plan(self._keys[key], region), out)
 
 
-def only_model(notes: Mapping[str, Any], folder: Path, remedy: str) -> str:
-    if len(notes) != 1:
+def only_model(models: Mapping[str, Any], folder: Path, remedy: str) -> str:
+    if len(models) != 1:
         raise CheckpointError(
-            f"{folder} has the models {listing(notes) or '(none)'}, not one. {remedy}"
+            f"{folder} has the models {listing(models) or '(none)'}, not one. {remedy}"
         )
-    return next(iter(notes))
+    return next(iter(models))
 
 
 def find_checkpoint(path: Path) -> Path | None:

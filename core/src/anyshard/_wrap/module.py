@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NoReturn, Self
@@ -12,16 +13,16 @@ from torch import nn
 
 from anyshard._errors import ModuleFreedError, UnsupportedError
 from anyshard._facade import state_dicts
-from anyshard._facade.around_forward import eager
 from anyshard._facade.handle import SessionHandle
 from anyshard._facade.registry import register
-from anyshard._facade.session import ModelView
+from anyshard._facade.view import ModelView
+from anyshard._patching import eager
 from anyshard._plan.config import Precision
 from anyshard._shards.names import join
 from anyshard._training import forward_hooks
 from anyshard._training.autocast import autocast
 from anyshard._training.session import TrainingSession
-from anyshard._training.watcher import in_backward, weakly
+from anyshard._training.watcher import weakly
 
 
 class _Box:
@@ -50,21 +51,28 @@ class Entry(nn.Module):
 
 
 class Wrapped(nn.Module):
-    """Owns the engine. Other attributes are those of the user's module."""
+    """Owns the engine, but keeps it out of sight: its tree and attributes are the user's."""
 
     def __init__(self, session: TrainingSession, entry: Entry) -> None:
         super().__init__()
-        self._anyshard_engine = session.engine
+        root = session.model.root
         self.training = entry.module.training
         handle = SessionHandle(
-            self, session.backend, lambda root, _: root._anyshard_session, owned=True
+            self, session.backend, lambda me, _: me._anyshard_session, owned=True
         )
-        vars(self).update(_anyshard_session=session, _anyshard_entry=entry, _anyshard_handle=handle)
-        entry.finish = eager(weakly(session.after_forward))
-        session.reduces = session.engine is not entry or session.backend.sharded
+        vars(self).update(
+            _anyshard_session=session,
+            _anyshard_engine=session.engine,
+            _anyshard_entry=entry,
+            _anyshard_handle=handle,
+            # Libraries read these directly. `_modules` stays empty, or a load by a module around
+            # this one would go on into the sharded children.
+            _parameters=root._parameters,
+            _buffers=root._buffers,
+            _non_persistent_buffers_set=root._non_persistent_buffers_set,
+        )
+        entry.finish = eager(weakly(session.leave_model))
         register(self, handle, (session.engine, entry, entry.module))
-        forward_hooks.install(session)
-        self.register_load_state_dict_post_hook(_show_engine)  # type: ignore[no-untyped-call]
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._anyshard_call("__call__", *args, **kwargs)
@@ -96,27 +104,50 @@ class Wrapped(nn.Module):
             )
         return setattr(root, name, value)
 
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        return _root(self).named_children()
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Any:
+        return _root(self).named_modules(memo, prefix, remove_duplicate)
+
+    def get_submodule(self, target: str) -> nn.Module:
+        return _root(self).get_submodule(target)
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        _root(self).apply(fn)
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        self._anyshard_engine.train(mode)
+        self.training = mode
+        return self
+
+    def __repr__(self) -> str:
+        return f"Wrapped({self._anyshard_session.backend.name!r}, {_root(self)!r})"
+
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Parameter]]:
         """Under the plain model's names. On a sharded backend they may be flat or empty."""
         session = self._anyshard_session
         shown = session.step_state.summoned.shown if session.step_state.summoned else ()
-        for key, name in session.model.aliases.items() if recurse else ():
-            if key == name or not remove_duplicate:
-                tensor = (
-                    session.model.parameter(name) if name in shown else session.parameters[name]
-                )
-                yield join(prefix, key), tensor
+        for key, name in session.model.aliases.items():
+            if (key != name and remove_duplicate) or ("." in key and not recurse):
+                continue
+            tensor = session.model.parameter(name) if name in shown else session.parameters[name]
+            yield join(prefix, key), tensor
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, torch.Tensor]]:
         seen: set[int] = set()
-        for key, buffer in self._anyshard_session.model.buffers().items() if recurse else ():
-            if id(buffer) not in seen or not remove_duplicate:
-                seen.add(id(buffer))
-                yield join(prefix, key), buffer
+        for key, buffer in self._anyshard_session.model.buffers().items():
+            if (id(buffer) in seen and remove_duplicate) or ("." in key and not recurse):
+                continue
+            seen.add(id(buffer))
+            yield join(prefix, key), buffer
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         session = self._anyshard_handle.session()
@@ -126,7 +157,7 @@ class Wrapped(nn.Module):
         self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
     ) -> Any:
         """The facade's full state, so this too is collective."""
-        full = state_dicts.state_dict(ModelView(self._anyshard_handle.session(), ""), "full", None)
+        full = state_dicts.state_dict(ModelView(self._anyshard_handle.session()), "full", None)
         destination = {} if destination is None else destination
         destination.update({prefix + key: value for key, value in full.items()})
         return destination
@@ -139,7 +170,7 @@ class Wrapped(nn.Module):
                 "assign=True would take the parameters from the engine. Omit it."
             )
         return state_dicts.load_state_dict(
-            ModelView(self._anyshard_handle.session(), ""), state_dict, strict, False
+            ModelView(self._anyshard_handle.session()), state_dict, strict, False
         )
 
     def _load_from_state_dict(
@@ -150,8 +181,6 @@ class Wrapped(nn.Module):
         result = self.load_state_dict(own, strict=False)
         missing += [prefix + key for key in result.missing_keys]
         unexpected += [prefix + key for key in result.unexpected_keys]
-        # torch would go on into the children, and ask for the same tensors under other names.
-        self._modules["_anyshard_engine"] = None
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         session = self._anyshard_session
@@ -170,15 +199,19 @@ class Wrapped(nn.Module):
             "or use its facade's state_dict()."
         )
 
-    def __del__(self) -> None:
-        # During interpreter shutdown the engine may be half gone.
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # As the interpreter shuts down, the engine and this module's globals may be gone.
+        if is_finalizing() or self._anyshard_handle.closed:
+            return
+        # The process group may have been destroyed first.
         with suppress(Exception):
-            if not self._anyshard_handle.closed:
-                self._anyshard_session.close()
+            self._anyshard_session.close()
+        forward_hooks.refuse_calls_after_drop(self._anyshard_session)
 
 
-def _show_engine(wrapped: Wrapped, keys: Any) -> None:
-    wrapped._modules["_anyshard_engine"] = wrapped._anyshard_session.engine
+def _root(wrapped: Wrapped) -> nn.Module:
+    session: TrainingSession = wrapped._anyshard_session
+    return session.model.root
 
 
 def _has_parameters(value: Any) -> bool:
@@ -193,15 +226,11 @@ def _begin_call(wrapped: Wrapped, method: str) -> TrainingSession | None:
         raise ModuleFreedError("This module was closed. Build and wrap a new one.")
     if session.step_state.summoned is not None:
         return None
-    session.before_forward()
+    session.begin_call()
     wrapped._anyshard_entry.method = method
-    session.calls_open += 1
     return session
 
 
 @eager
 def _end_call(session: TrainingSession) -> None:
-    session.calls_open -= 1
-    backward_may_follow = torch.is_grad_enabled() and session.awaits_backward
-    if session.backend.sharded and not (backward_may_follow or session.calls_open or in_backward()):
-        session.hooks.reshard(engine=session.engine)
+    session.end_call()

@@ -1,25 +1,32 @@
-"""`wrap`: joins the kernel's plan, the backend, and the tools that a setting asks for."""
+"""`wrap`: checks and plans, then gives the model to its backend."""
 
 from __future__ import annotations
 
-from contextlib import nullcontext
-from typing import Any, cast
+from contextlib import ExitStack, nullcontext
+from typing import Unpack
 
+import torch
 from torch import nn
 
-from anyshard._distributed.world import current_world
+from anyshard._distributed.peers import Peers
+from anyshard._distributed.world import current_world, rank_mesh
 from anyshard._errors import require
-from anyshard._facade.session import ModelView
-from anyshard._plan import planning, precision
-from anyshard._plan.config import parse_settings
+from anyshard._facade.session import unwrap
+from anyshard._facade.view import ModelView
+from anyshard._plan import precision
+from anyshard._plan.config import WrapSettings, parse_settings
+from anyshard._plan.planning import plan_model
 from anyshard._plugins.discovery import load_backend
-from anyshard._training import global_hooks, recompute
+from anyshard._shards.names import ModelMap
+from anyshard._training import forward_hooks, global_hooks, loss_scale, recompute
 from anyshard._training.plan import Plan
 from anyshard._training.session import TrainingSession
+from anyshard._wrap import checks
 from anyshard._wrap.module import Entry, Wrapped
+from anyshard._wrap.ranks import ranks_for
 
 
-def wrap(module: nn.Module, backend: str, **settings: Any) -> nn.Module:
+def wrap(module: nn.Module, backend: str, **settings: Unpack[WrapSettings]) -> nn.Module:
     """Give `module` to a backend and return the module to call. Collective.
 
     The settings are the fields of `WrapConfig`.
@@ -28,16 +35,29 @@ def wrap(module: nn.Module, backend: str, **settings: Any) -> nn.Module:
     config = parse_settings(settings)
     declared, hooks = load_backend(backend)
     world = current_world()
-    plan = planning.make_plan(module, declared, config, world)
-    model, entry = plan.model, cast(Entry, plan._entry)
+    checks.require_unwrapped(module)
+    model, ranks = ModelMap(module, unwrap), rank_mesh(world)
+    static = plan_model(model, declared, config, ranks.sizes)
+    mesh, group = ranks_for(config.mesh, static, world)
+    entry = Entry(module, config.precision, world.device)
+    plan = Plan(
+        backend=declared.name,
+        config=config,
+        model=model,
+        device=world.device,
+        peers=Peers(group if declared.communicates else None),
+        mesh=mesh,
+        ignored=static.ignored,
+        static=static,
+        entry=entry,
+    )
     hooks.check(plan=plan)
-    recomputed = recompute.choose(model, config)
     splitter = None
     if config.context_plan is not None and world.context.enabled:
         from anyshard._context_parallel.splitter import Splitter
 
-        splitter = Splitter(model, config.context_plan, world._mesh.group(("context",)))
-    planning.require_same_model(plan)
+        splitter = Splitter(model, config.context_plan, ranks.group(("context",)))
+    checks.require_same_model(plan, static)
     weights = None
     if config.weights is not None:
         from anyshard._weights.meta import MetaLoad
@@ -46,45 +66,45 @@ def wrap(module: nn.Module, backend: str, **settings: Any) -> nn.Module:
 
     # Everything is checked; from here on the model changes.
     originals = {name: model.parameter(name) for name in model.slots}
-    compute = {name: plan.compute_dtype(name) for name in model.slots}
     if weights is not None:
         weights.materialize()
     _place_buffers(plan)
     if not (declared.sharded or declared.places_parameters):
         plan.place(model.slots)
-    if splitter is not None:
-        splitter.install()
-        entry.contexts.append(splitter.forward_pass)
-    recomputing = nullcontext if splitter is None else splitter.recomputing
-    recompute.apply(recomputed, plan.device, recomputing)
-    engine = hooks.wrap(module=entry, plan=plan)
-
-    staged = world.pipeline.enabled and config.mesh is None
-    session = TrainingSession(
-        declared,
-        hooks,
-        engine,
-        plan,
-        span=world._peers if staged else plan.peers,
-        world_scale=world._loss_scale,
-        originals=originals,
-        compute=compute,
-    )
+    with ExitStack() as installed:
+        if splitter is not None:
+            installed.enter_context(splitter.install())
+            entry.contexts.append(splitter.forward_pass)
+        context = nullcontext if splitter is None else splitter.recomputing
+        for path in static.recomputed_paths:
+            installed.enter_context(recompute.apply(model.modules[path], plan.device, context))
+        session = TrainingSession(
+            declared,
+            hooks,
+            hooks.wrap(module=entry, plan=plan),
+            plan,
+            all_stages=ranks.peers if static.is_stage else plan.peers,
+            world_scale=loss_scale.of_world(world),
+            originals=originals,
+        )
+        session.installed.enter_context(installed.pop_all())
     wrapped = Wrapped(session, entry)
-    global_hooks.watch(session)
+    forward_hooks.install(session)
+    global_hooks.install(session)
     if weights is not None:
-        weights.load(ModelView(session, ""))
+        weights.load(ModelView(session))
     return wrapped
 
 
 def _place_buffers(plan: Plan) -> None:
-    placed = {}
+    placed: dict[torch.Tensor, torch.Tensor] = {}
     for module in dict.fromkeys(plan.model.modules.values()):
         for attribute, buffer in module._buffers.items():
-            if buffer is not None:
-                if id(buffer) not in placed:
-                    dtype = precision.buffer_dtype(buffer, plan.config.precision)
-                    placed[id(buffer)] = (buffer, buffer.to(plan.device, dtype))
-                module._buffers[attribute] = placed[id(buffer)][1]
+            if buffer is None:
+                continue
+            if buffer not in placed:
+                dtype = precision.buffer_dtype(buffer, plan.config.precision)
+                placed[buffer] = buffer.to(plan.device, dtype)
+            module._buffers[attribute] = placed[buffer]
     # An expanded buffer cannot be written, and holds the same on every rank.
-    plan.peers.broadcast(moved for _, moved in placed.values() if 0 not in moved.stride())
+    plan.peers.broadcast(moved for moved in placed.values() if 0 not in moved.stride())

@@ -22,7 +22,7 @@ from anyshard._distributed.world import init, seed_all
 from anyshard._errors import ConfigError, is_number, require, require_count
 from anyshard._facade.registry import get_facade
 from anyshard._optim.optimizer import prepare_optimizer
-from anyshard._plugins.discovery import catalog, find_backend
+from anyshard._plugins.discovery import choose_backends, find_backend
 from anyshard._wrap.wrap import wrap
 from anyshard.testing._memory import optimizer_bytes, parameter_bytes
 from anyshard.testing._ranks import RankError, run_ranks
@@ -52,11 +52,6 @@ class CheckResult:
     optimizer_bytes: int = 0
     notes: tuple[str, ...] = ()
     error: str | None = None
-
-
-def choose_backends(names: Iterable[str] | None) -> list[str]:
-    chosen = [names] if isinstance(names, str) else list(names or ())
-    return [find_backend(name).name for name in chosen] or sorted(catalog().claims)
 
 
 def check(

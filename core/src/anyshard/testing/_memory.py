@@ -13,15 +13,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyshard._facade.registry import get_facade
+from anyshard._facade.registry import view_of
 from anyshard._shards.shard import local_tensor
 
 
 def parameter_bytes(model: nn.Module) -> int:
     """Masters and whatever stands in the modules between steps."""
-    session = get_facade(model)._scope().session
-    pieces = [shard.data for shard in session.shards().values()]
-    return _bytes([*pieces, *session.parameters.values()])
+    pieces = [shard.data for shard in view_of(model).shards().values()]
+    return _bytes([*pieces, *model.parameters()])
 
 
 def optimizer_bytes(optimizer: torch.optim.Optimizer) -> int:

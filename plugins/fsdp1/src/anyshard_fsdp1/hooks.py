@@ -26,6 +26,7 @@ from anyshard.backend import (
     shadowed,
 )
 from anyshard_fsdp1 import internals
+from anyshard_fsdp1.tree import Place, WrapperPlaces
 
 _REFUSED = {
     **dict.fromkeys(("process_group", "device_mesh"), "use mesh"),
@@ -64,6 +65,7 @@ def wrap(module: nn.Module, plan: Plan) -> nn.Module:
     units = plan.units(accepts=lambda p: p.ndim > 0 and p.is_floating_point(), kind=kind)
     unmanaged = model.slots.keys() - {name for unit in units for name in unit.names}
     plan.place(name for name in model.slots if name in unmanaged)
+    places: list[Place] = []
     for unit in units:
         plan.place(unit.names)
         originals = [model.parameter(name) for name in unit.names]
@@ -90,9 +92,11 @@ def wrap(module: nn.Module, plan: Plan) -> nn.Module:
             for name, child in parent._modules.items():
                 if child is unit.module:
                     parent._modules[name] = wrapper
+                    places.append((parent, name, wrapper))
         for original in originals if not options["use_orig_params"] else ():
             original.data = original.new_empty(0)
     internals.Accumulator.attach(wrapper, plan)
+    vars(wrapper)["_anyshard_places"] = WrapperPlaces(wrapper, places, plan.watcher)
     return wrapper
 
 
@@ -146,11 +150,11 @@ def publish(engine: nn.Module) -> None:
 def summon(engine: nn.Module) -> Iterator[None]:
     """Take the wrappers and flat parameters out, so that names and `state_dict` are plain too."""
     with ExitStack() as stack:
+        for wrapper in internals.wrappers(engine):
+            stack.enter_context(shadowed(wrapper, "forward", wrapper.module))
+            stack.enter_context(replaced(wrapper.module._parameters, "_flat_param", REMOVED))
         for parent in list(engine.modules()):
             stack.enter_context(shadowed(parent, "_is_fsdp_managed_module", REMOVED))
-            if isinstance(parent, FSDP):
-                stack.enter_context(shadowed(parent, "forward", parent.module))
-                stack.enter_context(replaced(parent.module._parameters, "_flat_param", REMOVED))
             for name, child in list(parent._modules.items()):
                 if isinstance(child, FSDP):
                     stack.enter_context(replaced(parent._modules, name, child.module))

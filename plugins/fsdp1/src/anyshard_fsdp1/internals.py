@@ -28,19 +28,19 @@ from anyshard.backend import (
 
 
 def recognise(module: nn.Module) -> Found | None:
-    wrappers = _wrappers(module)
+    found = wrappers(module)
     if isinstance(module, FSDP):
         is_part = not module._is_root
     else:
         is_part = any(
-            hasattr(tensor, "_fsdp_flattened") for tensor in module.parameters(recurse=not wrappers)
+            hasattr(tensor, "_fsdp_flattened") for tensor in module.parameters(recurse=not found)
         )
         is_part |= "_is_fsdp_managed_module" in vars(module)
     if is_part and (root := find_enclosing(module, FSDP)) is not None:
-        module, wrappers = root, _wrappers(root)
-    if not wrappers:
+        module, found = root, wrappers(root)
+    if not found:
         return None
-    first = wrappers[0]
+    first = found[0]
     group = first.process_group
     if (across := getattr(first, "_inter_node_pg", None)) is not None:
         if group.size() * across.size() != dist.get_world_size():
@@ -112,7 +112,7 @@ class Accumulator:
     """
 
     def __init__(self, root: Any, plan: Plan) -> None:
-        self.wrappers = _wrappers(root)
+        self.wrappers = wrappers(root)
         self.units = [wrapper for wrapper in self.wrappers if wrapper._handle]
         self.reduced: dict[FSDP, torch.Tensor] = {}
         self.deferred: dict[FSDP, torch.Tensor] = {}
@@ -260,7 +260,7 @@ def drop_gradients(engine: nn.Module) -> None:
 def deferring(engine: nn.Module) -> Iterator[None]:
     accumulator = _accumulator(engine)
     with ExitStack() as stack:
-        for wrapper in _wrappers(engine) if accumulator is None or accumulator.can_defer else ():
+        for wrapper in wrappers(engine) if accumulator is None or accumulator.can_defer else ():
             stack.enter_context(shadowed(wrapper, "_sync_gradients", False))
         yield
 
@@ -295,7 +295,7 @@ def gather_after_writes(engine: nn.Module) -> None:
 
 def _gather_streams(engine: nn.Module) -> Iterator[tuple[Any, Any]]:
     """The current stream, beside each stream that reads the shards."""
-    for root in _wrappers(engine):
+    for root in wrappers(engine):
         if root._is_root:
             for side in (root._pre_unshard_stream, root._unshard_stream):
                 yield root._device_handle.current_stream(), side
@@ -321,7 +321,7 @@ def _is_foreign(engine: nn.Module) -> bool:
     return _accumulator(engine) is None
 
 
-def _wrappers(engine: nn.Module) -> list[Any]:
+def wrappers(engine: nn.Module) -> list[Any]:
     accumulator = _accumulator(engine)
     return (
         accumulator.wrappers
@@ -331,4 +331,4 @@ def _wrappers(engine: nn.Module) -> list[Any]:
 
 
 def _units(engine: nn.Module) -> list[Any]:
-    return [wrapper for wrapper in _wrappers(engine) if wrapper._handle]
+    return [wrapper for wrapper in wrappers(engine) if wrapper._handle]

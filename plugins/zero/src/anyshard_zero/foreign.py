@@ -1,4 +1,4 @@
-"""A DeepSpeed engine that other code made. It keeps its own backward and step."""
+"""The hooks for a DeepSpeed engine that other code made. It keeps its own backward and step."""
 
 from __future__ import annotations
 
@@ -10,7 +10,16 @@ import torch
 from torch import nn
 
 from anyshard import ConfigError, UnsupportedError
-from anyshard.backend import Binding, Found, ModelMap, Shard, find_enclosing, shadowed
+from anyshard.backend import (
+    Binding,
+    Found,
+    ModelMap,
+    Shard,
+    find_enclosing,
+    hookimpl,
+    hooks_suspended,
+    shadowed,
+)
 from anyshard_zero.internals import Partitions
 from anyshard_zero.startup import deepspeed
 
@@ -41,10 +50,16 @@ def recognise(module: nn.Module) -> Found | None:
                 f"anyshard cannot find the shards of a DeepSpeed engine with {key}."
             )
     compute = engine.get_data_types()[0]
-    return Found(f"zero{stage}", engine, engine.seq_data_parallel_group, compute_dtype=compute)
+    return Found(
+        f"zero{stage}",
+        engine,
+        engine.seq_data_parallel_group,
+        compute_dtype=compute,
+        hooks=__name__,
+    )
 
 
-def require(
+def _require(
     engine: Any,
     call: str,
     *,
@@ -66,33 +81,51 @@ def require(
         )
 
 
-def _shards(engine: Any, model: ModelMap) -> dict[nn.Parameter, Shard]:
+@hookimpl
+def shards(engine: Any, model: ModelMap) -> list[Shard]:
     partitions = Partitions.of(engine)
     flattened = {parameter for group, _, _ in partitions.flats() for parameter in group}
     named = ((name, model.parameter(name)) for name in model.slots)
-    return {
-        p: partitions.shard(name, p)
-        for name, p in named
-        if p in flattened or hasattr(p, "ds_tensor")
-    }
+    return [partitions.shard(n, p) for n, p in named if p in flattened or hasattr(p, "ds_tensor")]
 
 
-def describe(engine: Any, model: ModelMap) -> list[Shard]:
-    return list(_shards(engine, model).values())
+@hookimpl
+def no_sync(engine: Any) -> None:
+    """The engine reduces anyway, with the same result."""
+    _require(engine, "no_sync", accumulation=True)
 
 
-def gradients(engine: Any, model: ModelMap, shards: Sequence[Shard]) -> dict[str, torch.Tensor]:
-    return Partitions.of(engine).gradients({model.parameter(shard.name): shard for shard in shards})
-
-
+@hookimpl
 def backward(engine: Any, loss: torch.Tensor) -> bool:
-    require(engine, "backward", accumulation=True)
+    _require(engine, "backward", accumulation=True)
     engine.backward(loss.reshape(()))
     return True
 
 
-def bind(engine: Any, optimizer: Any, shards: Sequence[Shard]) -> Binding:
-    require(engine, "prepare_optimizer", accumulation=True, clipping=True)
+@hookimpl
+def gradients(engine: Any, model: ModelMap, shards: Sequence[Shard]) -> dict[str, torch.Tensor]:
+    return Partitions.of(engine).gradients({model.parameter(shard.name): shard for shard in shards})
+
+
+@hookimpl
+def clip(engine: Any, max_norm: float | None) -> None:
+    clips = max_norm is not None
+    _require(engine, "clip_grad_norm", accumulation=True, clipping=clips, scaling=True)
+
+
+@hookimpl
+def zero_grad(engine: Any) -> None:
+    Partitions.of(engine).drop_gradients()
+
+
+@hookimpl
+def publish(engine: Any) -> None:
+    Partitions.of(engine).publish()
+
+
+@hookimpl
+def bind_optimizer(engine: Any, optimizer: Any, shards: Sequence[Shard]) -> Binding:
+    _require(engine, "prepare_optimizer", accumulation=True, clipping=True)
     local = getattr(engine.optimizer, "optimizer", None)
     if local is None or not any(optimizer is own for own in (local, engine.client_optimizer)):
         raise ConfigError(
@@ -105,10 +138,16 @@ def bind(engine: Any, optimizer: Any, shards: Sequence[Shard]) -> Binding:
     return Binding(engine.step, local, groups)
 
 
+@hookimpl
 @contextmanager
-def standing_aside(engine: Any) -> Iterator[None]:
+def summon(engine: Any) -> Iterator[None]:
     """DeepSpeed must not count the summoned tensors as its own gathered ones."""
     if engine.zero_optimization_stage() == 3:
         engine.empty_partition_cache()
-    with shadowed(engine, "forward", engine.module):
+    with hooks_suspended(engine.modules(), "deepspeed"), shadowed(engine, "forward", engine.module):
         yield
+
+
+@hookimpl
+def close(engine: Any) -> None:
+    engine.destroy()

@@ -1,16 +1,15 @@
-"""What DeepSpeed ZeRO does differently. `engine` is our `ZeroModule`, or other code's engine."""
+"""What DeepSpeed ZeRO does differently, for a model that `wrap` made. See also foreign.py."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection
+from contextlib import AbstractContextManager
 
 import torch
 from torch import nn
 
-from anyshard.backend import Binding, ModelMap, Plan, Shard, hookimpl, hooks_suspended
-from anyshard_zero import foreign, settings
-from anyshard_zero.internals import Partitions
+from anyshard.backend import Plan, Shard, hookimpl
+from anyshard_zero import settings
 from anyshard_zero.module import ZeroModule
 
 
@@ -25,79 +24,35 @@ def wrap(module: nn.Module, plan: Plan) -> nn.Module:
 
 
 @hookimpl
-def shards(engine: nn.Module, model: ModelMap) -> list[Shard]:
-    return engine.shards if isinstance(engine, ZeroModule) else foreign.describe(engine, model)
+def shards(engine: ZeroModule) -> list[Shard]:
+    return engine.shards
 
 
 @hookimpl
-def no_sync(engine: nn.Module) -> None:
-    """Our module follows the watcher. Other code's engine reduces anyway, with the same result."""
-    if not isinstance(engine, ZeroModule):
-        foreign.require(engine, "no_sync", accumulation=True)
+def gradients(engine: ZeroModule) -> dict[str, torch.Tensor]:
+    return engine.gradients()
 
 
 @hookimpl
-def backward(engine: nn.Module, loss: torch.Tensor) -> bool | None:
-    return None if isinstance(engine, ZeroModule) else foreign.backward(engine, loss)
+def zero_grad(engine: ZeroModule) -> None:
+    engine.drop_gradients()
 
 
 @hookimpl
-def gradients(
-    engine: nn.Module, model: ModelMap, shards: Sequence[Shard]
-) -> dict[str, torch.Tensor]:
-    return (
-        engine.gradients()
-        if isinstance(engine, ZeroModule)
-        else foreign.gradients(engine, model, shards)
-    )
+def reshard(engine: ZeroModule) -> None:
+    engine.reshard()
 
 
 @hookimpl
-def clip(engine: nn.Module, max_norm: float | None) -> None:
-    if not isinstance(engine, ZeroModule):
-        clips = max_norm is not None
-        foreign.require(engine, "clip_grad_norm", accumulation=True, clipping=clips, scaling=True)
+def publish(engine: ZeroModule, names: Collection[str]) -> None:
+    engine.publish(names)
 
 
 @hookimpl
-def zero_grad(engine: nn.Module) -> None:
-    if isinstance(engine, ZeroModule):
-        engine.drop_gradients()
-    else:
-        Partitions.of(engine).drop_gradients()
+def summon(engine: ZeroModule) -> AbstractContextManager[None]:
+    return engine.suspended()
 
 
 @hookimpl
-def reshard(engine: nn.Module) -> None:
-    if isinstance(engine, ZeroModule):
-        engine.reshard()
-
-
-@hookimpl
-def publish(engine: nn.Module, names: Collection[str]) -> None:
-    if isinstance(engine, ZeroModule):
-        engine.publish(names)
-    else:
-        Partitions.of(engine).publish()
-
-
-@hookimpl
-@contextmanager
-def summon(engine: nn.Module) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(hooks_suspended(engine.modules(), "deepspeed", "anyshard_zero"))
-        if not isinstance(engine, ZeroModule):
-            stack.enter_context(foreign.standing_aside(engine))
-        yield
-
-
-@hookimpl
-def bind_optimizer(
-    engine: nn.Module, optimizer: torch.optim.Optimizer, shards: Sequence[Shard]
-) -> Binding | None:
-    return None if isinstance(engine, ZeroModule) else foreign.bind(engine, optimizer, shards)
-
-
-@hookimpl
-def close(engine: nn.Module) -> None:
-    engine.destroy()  # type: ignore[operator]
+def close(engine: ZeroModule) -> None:
+    engine.destroy()

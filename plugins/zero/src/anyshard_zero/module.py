@@ -8,7 +8,8 @@ so that groups, unused parameters and `zero_grad` mean what they mean in torch.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import attrs
@@ -16,10 +17,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from anyshard.backend import Peers, Plan, Shard, Unit, eager
+from anyshard.backend import Peers, Plan, Shard, Unit, eager, hooks_suspended
 from anyshard_zero import internals, settings, startup
 from anyshard_zero.reduction import Reduction
-from anyshard_zero.units import UnitRunner
+from anyshard_zero.units import Stage3Runner
 
 
 class ZeroModule(nn.Module):
@@ -27,7 +28,7 @@ class ZeroModule(nn.Module):
         super().__init__()
         self.module = module
         self.shards: list[Shard] = []
-        self._runners: list[UnitRunner] = []
+        self._runners: list[Stage3Runner] = []
         self._frozen_masters: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         self._reduction: Reduction | None = None
         self._partitions: internals.Partitions | None = None
@@ -93,13 +94,13 @@ class ZeroModule(nn.Module):
                 place = {"replica": across.rank, "replicas": across.size, "unit": unit.path}
                 self.shards.append(attrs.evolve(shard, **place))  # type: ignore[arg-type]
         self._shard_of = {parameters[shard.name]: shard for shard in self.shards}
-        self._reduction = Reduction(partitions, parameters, units, plan, across)
+        self._reduction = Reduction(partitions, parameters, plan, across)
         if isinstance(partitions, internals.Stage3):
             # DeepSpeed checks its prefetch trace with collectives over the whole world.
             self._prefetches = plan.peers.size == dist.get_world_size()
             partitions.gather_after_writes()
             self._runners = [
-                UnitRunner(unit, holder, partitions, self._reduction, plan.watcher)
+                Stage3Runner(unit, plan, holder, partitions, self._reduction)
                 for unit, holder in zip(units, holders, strict=True)
                 if unit.names
             ]
@@ -128,6 +129,8 @@ class ZeroModule(nn.Module):
     def gradients(self) -> dict[str, torch.Tensor]:
         if self._reduction is None or self._partitions is None:
             return {}
+        for runner in self._runners:
+            runner.finish()
         self._reduction.finish()
         return self._partitions.gradients(self._shard_of)
 
@@ -137,10 +140,18 @@ class ZeroModule(nn.Module):
 
     def reshard(self) -> None:
         for runner in self._runners:
-            runner.release()
+            runner.reshard()
         if self._has_run and isinstance(self._partitions, internals.Stage3):
             self._has_run = False
             self._partitions.drop_prefetched()
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(hooks_suspended(self.modules(), "deepspeed"))
+            for runner in self._runners:
+                stack.enter_context(runner.suspended())
+            yield
 
     def publish(self, names: Collection[str]) -> None:
         for name, (rounded, master) in self._frozen_masters.items():
@@ -151,7 +162,7 @@ class ZeroModule(nn.Module):
 
     def destroy(self) -> None:
         for runner in self._runners:
-            runner.remove()
+            runner.close()
         if self._partitions is not None:
             self._partitions.engine.destroy()
         # Without DeepSpeed's marks, a module with whole parameters is plain again.

@@ -254,6 +254,7 @@ def test_dropped_models_are_freed(backend):
         twin.model(batch(0))
         facade = twin.facade
         parts = [*twin.model.modules(), *twin.model.parameters(), twin.optimizer, twin.original]
+        parts += [twin.model, *vars(twin.model)["_anyshard_engine"].modules()]
         references = [weakref.ref(part) for part in parts]
         del twin, parts
         gc.collect()

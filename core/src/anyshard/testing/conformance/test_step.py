@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from anyshard.backend import Peers
 from anyshard.testing._collectives import counted
 from anyshard.testing.conformance.harness import on_ranks, right_or_refused
 from anyshard.testing.conformance.twin import (
@@ -45,7 +46,7 @@ def test_norms_are_global_and_cost_one_all_reduce(backend):
             norm = twin.clip(0.1, norm_type)
         assert collectives.count <= 1, collectives
         assert norm.shape == ()
-        assert len(set(twin.world._peers.exchange(norm.item(), "test"))) == 1
+        assert len(set(Peers(torch.distributed.group.WORLD).exchange(norm.item(), "test"))) == 1
         if twin.world.is_main:
             with counted() as collectives:
                 assert float(norm) > 0.1

@@ -1,15 +1,18 @@
-"""Temporary changes to modules, always undone."""
+"""Changes to modules that are undone afterwards: attributes, hooks, contexts around forward."""
 
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable, Iterator, MutableMapping
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+import threading
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, TypeVar, cast
 
+import torch
 from torch import nn
 
 M = TypeVar("M", bound=nn.Module)
+F = TypeVar("F", bound=Callable[..., Any])
 
 REMOVED: Any = object()
 _HOOK_TABLES = (
@@ -20,6 +23,35 @@ _HOOK_TABLES = (
     "_load_state_dict_pre_hooks",
     "_load_state_dict_post_hooks",
 )
+_open = threading.local()
+
+
+def eager(function: F) -> F:
+    """Keep bookkeeping out of compiled graphs. Unlike `torch.compiler.disable`, imports nothing."""
+    return cast(F, torch._disable_dynamo(function))
+
+
+@contextmanager
+def around_forward(module: nn.Module, enter: Callable[..., Any]) -> Iterator[None]:
+    """Call `enter(module, args, kwargs)` before each forward. Its `open_stack` closes after it."""
+    with (
+        module.register_forward_pre_hook(enter, with_kwargs=True),
+        module.register_forward_hook(_close_stack, always_call=True),
+    ):
+        yield
+
+
+def open_stack(module: nn.Module) -> ExitStack:
+    stack = ExitStack()
+    vars(_open).setdefault("stacks", []).append((module, stack))
+    return stack
+
+
+@eager
+def _close_stack(module: nn.Module, args: Any, output: Any) -> None:
+    stacks = vars(_open).get("stacks")
+    if stacks and stacks[-1][0] is module:
+        stacks.pop()[1].close()
 
 
 @contextmanager
