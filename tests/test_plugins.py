@@ -188,3 +188,13 @@ def test_a_broken_plugin_fails_only_those_who_ask_for_it(tmp_path):
     rows = json.loads(environment.run("-m", "anyshard", "backends", "--json"))
     statuses = {row["name"]: row["status"] for row in rows}
     assert [statuses[name] for name in (*expected, "zero3")] == ["ok", *["broken"] * 5, "missing"]
+
+
+def test_the_sharding_example_conforms(tmp_path):
+    example = REPOSITORY / "examples" / "sharding_backend"
+    source = (example / "anyshard_mini.py").read_text()
+    assert len(source.splitlines()) < 150
+    assert "anyshard._" not in source
+    environment = Environment(tmp_path / "environment")
+    environment.install(REPOSITORY / "core", example)
+    assert re.search(r"\n\d\d+ passed in", environment.run(*SUITE, "--backend", "mini"))
