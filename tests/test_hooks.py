@@ -128,7 +128,8 @@ def whole(name="weight", **changes):
     ("hook", "result", "words"),
     [
         ("shards", 3, "a list of Shard, not 3"),
-        ("shards", [torch.ones(1)], "a list of Shard, not a Tensor in it"),
+        ("shards", [torch.ones(1)], r"a list of Shard, not \[tensor"),
+        ("shards", {"weight": 1}, "a list of Shard, not {'weight': 1}"),
         (
             "shards",
             [whole("module.weight")],

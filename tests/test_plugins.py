@@ -50,13 +50,19 @@ def resume(backend, directory):
     twin.check_optimizer()
 
 
-def test_the_example_backend_conforms_and_its_checkpoints_resume_elsewhere(tmp_path):
-    source = (EXAMPLE / "anyshard_zro.py").read_text()
+def conforming(example, backend, folder):
+    """An environment with the example installed, once it has passed the suite there."""
+    source = (example / f"anyshard_{backend}.py").read_text()
     assert len(source.splitlines()) < 150
     assert "anyshard._" not in source
-    environment = Environment(tmp_path / "environment")
-    environment.install(REPOSITORY / "core", EXAMPLE)
-    assert re.search(r"\n\d\d+ passed in", environment.run(*SUITE, "--backend", "zro"))
+    environment = Environment(folder / "environment")
+    environment.install(REPOSITORY / "core", example)
+    assert re.search(r"\n\d\d+ passed in", environment.run(*SUITE, "--backend", backend))
+    return environment
+
+
+def test_the_example_backend_conforms_and_its_checkpoints_resume_elsewhere(tmp_path):
+    environment = conforming(EXAMPLE, "zro", tmp_path)
     environment.script(RELAY, tmp_path / "saved")
     for backend in ("fsdp2", "zero3"):
         run_ranks(resume, 2, backend, tmp_path / "saved")
@@ -191,10 +197,4 @@ def test_a_broken_plugin_fails_only_those_who_ask_for_it(tmp_path):
 
 
 def test_the_sharding_example_conforms(tmp_path):
-    example = REPOSITORY / "examples" / "sharding_backend"
-    source = (example / "anyshard_mini.py").read_text()
-    assert len(source.splitlines()) < 150
-    assert "anyshard._" not in source
-    environment = Environment(tmp_path / "environment")
-    environment.install(REPOSITORY / "core", example)
-    assert re.search(r"\n\d\d+ passed in", environment.run(*SUITE, "--backend", "mini"))
+    conforming(REPOSITORY / "examples" / "sharding_backend", "mini", tmp_path)

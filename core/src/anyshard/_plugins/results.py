@@ -72,10 +72,11 @@ class ShardChecks:
 
     @hookimpl(wrapper=True)
     def shards(self, model: ModelMap) -> Generator[None, Iterable[Shard], list[Shard]]:
-        shards, undescribed = list((yield)), set(model.slots)
+        returned = yield
+        shards, undescribed = list(returned), set(model.slots)
         for shard in shards:
             if not isinstance(shard, Shard):
-                refuse(self._plugin, "shards", "a list of Shard", f"a {type(shard).__name__} in it")
+                refuse(self._plugin, "shards", "a list of Shard", reprlib.repr(returned))
             if shard.name not in undescribed:
                 refuse(self._plugin, "shards", "names in model.slots, once each", repr(shard.name))
             if not shard.region.lies_inside:

@@ -24,7 +24,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """Puts each backend's cases together, so that they can share ranks.
+    """Puts each backend's cases together, so that they can share ranks, with the plain step first.
 
     A case that applies to none of the chosen backends is dropped: it is not a skipped one.
     """
@@ -33,4 +33,8 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
         ours = hasattr(getattr(item, "function", None), "applies") and hasattr(item, "callspec")
         return item.callspec.params.get("backend", "") if ours else ""
 
-    items[:] = sorted((item for item in items if isinstance(backend_of(item), str)), key=backend_of)
+    def place(item: pytest.Item) -> tuple[str, bool]:
+        backend = backend_of(item)
+        return backend, bool(backend) and item.path.name != "test_step.py"
+
+    items[:] = sorted((item for item in items if isinstance(backend_of(item), str)), key=place)

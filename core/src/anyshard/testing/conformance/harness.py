@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from anyshard._distributed.world import active_world
-from anyshard._errors import UnsupportedError
+from anyshard._errors import HookError, UnsupportedError
 from anyshard._plugins.declarations import Backend
 from anyshard._plugins.discovery import find_backend
 from anyshard.testing._ranks import RankError
@@ -51,7 +51,9 @@ def on_ranks(
             try:
                 _kept_ranks().run(name, count, _run_case, *call)
             except RankError as error:
-                hint = f"Look at these hooks of the backend {name!r}: {hooks}.\n" if hooks else ""
+                hint = f"Look at these hooks of the backend {name!r}: {hooks}.\n"
+                if not hooks or HookError.__name__ in str(error):
+                    hint = ""
                 raise pytest.fail.Exception(f"{hint}{error}", pytrace=False) from None
 
         vars(test)["applies"] = applies

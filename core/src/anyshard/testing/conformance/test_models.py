@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import anyshard
+from anyshard._facade.registry import view_of
 from anyshard._plugins.discovery import find_backend
 from anyshard.testing.conformance.harness import communicating, on_ranks, right_or_refused
 from anyshard.testing.conformance.twin import (
@@ -254,7 +255,7 @@ def test_dropped_models_are_freed(backend):
         twin.model(batch(0))
         facade = twin.facade
         parts = [*twin.model.modules(), *twin.model.parameters(), twin.optimizer, twin.original]
-        parts += [twin.model, *vars(twin.model)["_anyshard_engine"].modules()]
+        parts += [twin.model, *view_of(twin.model).session.engine.modules()]
         references = [weakref.ref(part) for part in parts]
         del twin, parts
         gc.collect()
