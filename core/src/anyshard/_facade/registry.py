@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import MutableMapping
 from functools import partial
 
@@ -19,30 +20,30 @@ from anyshard._plugins.discovery import catalog, find_backend, load_backend
 from anyshard._plugins.known_plugins import plugin_that_marked
 from anyshard._shards.names import inside_plain_wrapper, layers
 
-_wrapped: MutableMapping[nn.Module, Facade] = WeakIdKeyDictionary()
+# By `id`: a lookup in a WeakIdKeyDictionary takes twenty times as long as all of `get_facade`.
+_wrapped: dict[int, Facade] = {}
 # Only keeps a plain module's step state. Whether it is still plain is asked again on each use.
 _plain: MutableMapping[nn.Module, Facade] = WeakIdKeyDictionary()
 
 
 def get_facade(module: nn.Module) -> Facade:
     """The facade of a module, whoever wrapped it. A plain module gets the backend `single`."""
-    if not isinstance(module, nn.Module):
-        require(False, "module", "an nn.Module", type(module))
-    facade = _wrapped.get(module)
+    facade = _wrapped.get(id(module))
     if facade is not None and facade._handle.current:
         return facade
+    require(isinstance(module, nn.Module), "module", "an nn.Module", type(module))
     if (inner := inside_plain_wrapper(module)) is not None:
         facade = get_facade(inner)
-        if inner in _wrapped:
-            _wrapped[module] = facade
+        if id(inner) in _wrapped:
+            _remember(module, facade)
         return facade
     _require_no_part_owned(module)
     if (found := catalog().hooks.detect(module=module)) is not None:
         connect = partial(_connect_found, found.backend)
         register(found.engine, SessionHandle(found.engine, find_backend(found.backend), connect))
-        return _wrapped[module]
+        return _wrapped[id(module)]
     _require_plain(module)
-    _wrapped.pop(module, None)
+    _wrapped.pop(id(module), None)
     if module not in _plain or _plain[module]._handle.closed:
         _plain[module] = Facade._of(SessionHandle(module, SINGLE, _connect_plain))
     return _plain[module]
@@ -52,7 +53,7 @@ def set_facade(module: nn.Module, facade: Facade) -> None:
     """Make `get_facade(module)` return `facade`."""
     require(isinstance(module, nn.Module), "module", "an nn.Module", type(module))
     require(isinstance(facade, Facade), "facade", "an anyshard.Facade", facade)
-    _wrapped[module] = facade
+    _remember(module, facade)
 
 
 def view_of(module: nn.Module) -> ModelView:
@@ -65,7 +66,7 @@ def handle_of(module: nn.Module) -> SessionHandle:
 
 def registered_handle(module: nn.Module) -> SessionHandle | None:
     """Without asking any plugin."""
-    facade = _wrapped.get(module)
+    facade = _wrapped.get(id(module))
     return None if facade is None else facade._handle
 
 
@@ -73,10 +74,16 @@ def register(root: nn.Module, handle: SessionHandle, whole: tuple[nn.Module, ...
     """Give `root`, `whole` and what they wrap one facade, and each submodule its own."""
     facade = Facade._of(handle)
     for module in root.modules():
-        _wrapped[module] = Facade._of(handle, module)
+        _remember(module, Facade._of(handle, module))
     for start in (root, *whole):
         for module in layers(start, unwrap):
-            _wrapped[module] = facade
+            _remember(module, facade)
+
+
+def _remember(module: nn.Module, facade: Facade) -> None:
+    if id(module) not in _wrapped:
+        weakref.finalize(module, _wrapped.pop, id(module), None).atexit = False
+    _wrapped[id(module)] = facade
 
 
 def _require_no_part_owned(module: nn.Module) -> None:

@@ -68,7 +68,8 @@ def require_scaled(scale: LossScale | None) -> None:
 def refuse_bypassed_hooks(session: Session, bypassed: Iterable[str]) -> None:
     """For the parameters whose gradient goes to a gathered tensor instead."""
     for name in bypassed:
-        if _has_user_hook(session.parameters[name]) or _has_user_hook(session.originals[name]):
+        at_rest, original = session.parameters[name], session.originals[name]
+        if _has_user_hook(at_rest) or (original is not at_rest and _has_user_hook(original)):
             raise UnsupportedError(
                 f"{name!r} has a gradient hook, which this backend never calls. "
                 "Remove it, or wrap with the parameter in `ignore`."

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
-from torch.utils.weak import WeakIdKeyDictionary
 
 from anyshard._distributed.world import World
 from anyshard._facade.session import Session
@@ -44,11 +43,11 @@ class LossScale:
         self.clean_steps = 0
         self.applied: float | None = None
         """The factor on the backward pass that is running, if it is a scaled one."""
-        self._exempt: MutableMapping[torch.Tensor, None] = WeakIdKeyDictionary()
+        self._exempt: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
     def exempt(self, leaf: torch.Tensor) -> None:
         """Mark a leaf whose gradient is unscaled later, as a session's is after the reduction."""
-        self._exempt[leaf] = None
+        self._exempt[id(leaf)] = leaf
 
     def update(self, overflowed: bool) -> None:
         self.clean_steps = 0 if overflowed else self.clean_steps + 1
@@ -80,7 +79,7 @@ class LossScale:
 
         for node in _nodes(roots):
             if hasattr(node, "variable"):
-                if node.variable not in self._exempt and node not in hooked:
+                if id(node.variable) not in self._exempt and node not in hooked:
                     hooked.add(node)
                     undo.enter_context(node.variable.register_hook(lambda g: g / self.value))
             elif hasattr(node, "run_function"):

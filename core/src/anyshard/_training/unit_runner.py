@@ -12,6 +12,7 @@ from torch import nn
 
 from anyshard._patching import eager, hooks_suspended
 from anyshard._plan.units import Unit
+from anyshard._shards.dtypes import HALF
 from anyshard._training.plan import Plan
 from anyshard._training.watcher import differentiable_tensors, in_backward, weakly
 
@@ -34,10 +35,11 @@ class WholeGradients:
 
     def pop(self, name: str) -> torch.Tensor:
         """The sum in at least fp32; zeros if this rank has none, since another rank may."""
-        dtype = torch.promote_types(self.trained[name].dtype, torch.float32)
-        if (gradient := self._sums.pop(name, None)) is None:
-            return torch.zeros(self._shapes[name], dtype=dtype, device=self._device)
-        return gradient.to(dtype)
+        gradient = self._sums.pop(name, None)
+        if gradient is None:
+            dtype = self.trained[name].dtype
+            gradient = torch.zeros(self._shapes[name], dtype=dtype, device=self._device)
+        return gradient.float() if gradient.dtype in HALF else gradient
 
     def clear(self) -> None:
         self._sums.clear()

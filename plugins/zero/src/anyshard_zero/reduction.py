@@ -36,7 +36,7 @@ class Reduction:
         self._watcher.on_end.append(weakly(self._end_pass))
 
     def give(self, name: str, gradient: torch.Tensor) -> None:
-        self._partitions.reduce(self.gradients.trained[name], gradient.float())
+        self._partitions.reduce(self.gradients.trained[name], gradient)
         self._given.add(name)
         self._replicas_differ = True
 
