@@ -42,6 +42,7 @@ test-gpu:
 
 # On a machine with a network: what a GPU machine without one may lack, for its GPU_PYTHON.
 gpu-wheels: .venv/installed
+	rm -f wheels/*.whl
 	$(BIN)/python -m pip wheel --quiet --no-deps -c constraints.txt -w wheels deepspeed
 	$(BIN)/python -m pip download --quiet -d wheels --only-binary :all: \
 	  $(if $(GPU_PYTHON),--python-version $(GPU_PYTHON)) -r tools/gpu-requirements.txt

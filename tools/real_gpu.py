@@ -52,7 +52,9 @@ def prepare_environment(site):
     site.mkdir()
     if wheels := sorted(ROOT.glob("wheels/*.whl")):
         install = ["-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--target", site]
-        subprocess.run([sys.executable, *install, *wheels], check=True)
+        if subprocess.run([sys.executable, *install, *wheels]).returncode:
+            version = ".".join(platform.python_version_tuple()[:2])
+            print(f"Going on without wheels/. Make it anew: make gpu-wheels GPU_PYTHON={version}")
     for package in PACKAGES:
         declare(tomllib.loads((package / "pyproject.toml").read_text())["project"], site)
     paths = [*(package / "src" for package in PACKAGES), site, os.environ.get("PYTHONPATH")]
