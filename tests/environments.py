@@ -27,7 +27,7 @@ class Environment:
         (site,) = folder.glob("lib/python*/site-packages")
         (site / "borrowed.pth").write_text(f"{borrowed}\n{LESS_COLLECTION}\n")
 
-    def run(self, *arguments, code=0):
+    def run(self, *arguments, code=0, stderr=True):
         variables = {
             key: value
             for key, value in os.environ.items()
@@ -43,7 +43,7 @@ class Environment:
             check=False,
         )
         assert done.returncode == code, done.stdout[-6000:] + done.stderr[-6000:]
-        return done.stdout + done.stderr
+        return done.stdout + (done.stderr if stderr else "")
 
     def install(self, *what):
         """Dependencies are resolved, and must all be found here."""

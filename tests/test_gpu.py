@@ -234,10 +234,13 @@ def test_a_process_group_with_nccl_alone_serves(backend, tmp_path):
     on_gpus(on_a_group_without_gloo, RANKS, backend, tmp_path, init=False)
 
 
-def chosen_gpu(variables):
+def chosen_gpu(variables, current=None):
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
         del os.environ[name]
     os.environ.update(variables)
+    if current is not None:
+        torch.cuda.set_device(current)
+        torch.zeros(1, device="cuda")
     return choose_device(None).index
 
 
@@ -245,4 +248,12 @@ def chosen_gpu(variables):
 @pytest.mark.parametrize(("visible", "index"), [("0,1,2,3", 2), ("2", 0)])
 def test_a_task_of_srun_takes_its_own_gpu(visible, index):
     task = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "6", "SLURM_LOCALID": "2"}
-    assert on_gpus(chosen_gpu, 1, task | {"CUDA_VISIBLE_DEVICES": visible}, init=False) == [index]
+    task["CUDA_VISIBLE_DEVICES"] = visible
+    for by_hand in ({}, {"RANK": "6", "WORLD_SIZE": "8"}):
+        assert on_gpus(chosen_gpu, 1, task | by_hand, init=False) == [index]
+
+
+@pytest.mark.simulated
+def test_a_gpu_that_the_script_chose_is_kept():
+    task = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_PROCID": "6", "SLURM_LOCALID": "2"}
+    assert on_gpus(chosen_gpu, 1, task | {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, 3, init=False) == [3]

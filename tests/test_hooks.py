@@ -40,9 +40,13 @@ TIMING = """
     @hookimpl(wrapper=True)
     def detect():
         return (yield from timed("detect"))
+
+    @hookimpl(wrapper=True)
+    def trackers():
+        return (yield)
 """
 TIMED_RUN = """
-    import json, torch, anyshard, anyshard_timing
+    import json, pathlib, torch, anyshard, anyshard_timing
     from anyshard.testing.conformance.twin import Net, Twin, batch, squared_error
 
     def counts():
@@ -51,6 +55,7 @@ TIMED_RUN = """
         anyshard_timing.seconds.clear()
         return found
 
+    anyshard.Tracker(directory="logs").close()
     report = {}
     for backend in ("single", "ddp", "fsdp2"):
         Twin(backend).train(3)
@@ -59,7 +64,7 @@ TIMED_RUN = """
         facade = anyshard.get_facade(model)
         facade.backward(squared_error(model, batch(0)))
         report[f"other code's {facade.backend}"] = counts()
-    print(json.dumps(report))
+    pathlib.Path("report.json").write_text(json.dumps(report))
 """
 
 
@@ -67,7 +72,8 @@ def test_a_timing_plugin_wraps_the_hooks_of_every_backend(tmp_path):
     environment = Environment(tmp_path / "environment")
     plugins = [REPOSITORY / "plugins" / name for name in ("ddp", "fsdp2")]
     environment.install(REPOSITORY / "core", *plugins, package(tmp_path, "anyshard-timing", TIMING))
-    report = json.loads(environment.script(TIMED_RUN).splitlines()[-1])
+    environment.script(TIMED_RUN)
+    report = json.loads((environment.folder / "report.json").read_text())
     assert all(counts.pop("detect") for counts in report.values())
     assert report == {
         **dict.fromkeys(("single", "ddp", "fsdp2"), {"backward": 6, "clip": 3, "publish": 3}),  # noqa: RUF024
@@ -143,7 +149,6 @@ def whole(name="weight", **changes):
         ("gradients", {"weight": torch.ones(6)}, r"a tensor shaped .* \(3, 2\), not \(6,\)"),
         ("clip", 1.0, "the norm as a tensor, not 1.0"),
         ("no_sync", iter([]), "a context manager"),
-        ("backward", "done", "True, not 'done'"),
     ],
 )
 def test_each_kind_of_wrong_result(hook, result, words):

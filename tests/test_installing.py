@@ -124,7 +124,7 @@ def test_the_metapackage_brings_every_backend_and_the_command(source, tmp_path):
     environment = Environment(tmp_path / "environment")
     environment.install(f"git+file://{source}")
     train(environment, "zero1")
-    listed = environment.run(environment.folder / "bin" / "anyshard", "backends")
+    listed = environment.run(environment.folder / "bin" / "anyshard", "backends", stderr=False)
     assert [line.split()[:2] for line in listed.splitlines()[1:]] == [
         [name, "ok"] for name in sorted(BACKENDS)
     ]

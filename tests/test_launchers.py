@@ -72,6 +72,18 @@ def test_ranks_of_a_real_mpirun_train_together(mpirun, backend, tmp_path):
     assert_two_ranks_met(tmp_path)
 
 
+@pytest.mark.skipif(not shutil.which("mpirun.mpich"), reason="needs Debian's mpich")
+def test_two_jobs_of_mpich_on_one_host_have_a_port_each():
+    script = (
+        "from anyshard._distributed.launchers import find_launcher; import os;"
+        "os.write(1, b'%d ' % find_launcher().meeting_point()[1])"
+    )
+    launch = ["mpirun.mpich", *MPIRUNS["mpirun.mpich"], "-np", "2", sys.executable, "-c", script]
+    jobs = [set(subprocess.check_output(launch, timeout=120).split()) for _ in range(3)]
+    assert [len(ports) for ports in jobs] == [1, 1, 1]
+    assert len(set.union(*jobs)) > 1
+
+
 def test_tasks_of_srun_train_together(tmp_path):
     shared, arguments = os.environ | {"CUDA_VISIBLE_DEVICES": ""}, command(tmp_path)
     tasks = [subprocess.Popen(arguments, env=shared | slurm_task(rank)) for rank in (1, 0)]
@@ -155,8 +167,9 @@ def test_each_step_has_its_own_port_unless_one_is_given(given):
         slurm_task(0, 1) | {"SLURM_NTASKS": "4"},
         slurm_task(3, 4) | {"WORLD_SIZE": "1"},
         slurm_task(3, 4) | {"OMPI_COMM_WORLD_SIZE": "1"},
+        {"WORLD_SIZE": "-1", "RANK": "-1", "LOCAL_RANK": "-1"},
     ],
-    ids=["batch script", "one task", "separate runs", "mpirun -np 1"],
+    ids=["batch script", "one task", "separate runs", "mpirun -np 1", "-1 for none"],
 )
 def test_a_lone_process_in_an_allocation_waits_for_nobody(variables, given):
     given({name: value for name, value in variables.items() if value is not None})

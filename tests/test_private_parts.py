@@ -67,6 +67,8 @@ def missing(backend):
         ]
     if backend == "fsdp1":
         parts.append((_runtime_utils, "_lazy_init _reshard _get_reduce_scatter_tensors"))
+        parts.append((_runtime_utils, "_pre_forward _pre_forward_unshard"))
+        parts.append((_runtime_utils, "_post_forward _post_forward_reshard"))
     return [
         f"{type(part).__name__}.{name}"
         for part, names in parts

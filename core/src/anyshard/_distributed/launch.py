@@ -41,16 +41,16 @@ def choose_device(wanted: str | torch.device | None) -> torch.device:
 
 def _own_gpu() -> int:
     local_rank = launchers.local_rank(rank_and_size()[1])
-    if "LOCAL_RANK" not in os.environ:
-        current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-        # A script that makes its own process group has chosen with `set_device`.
-        if local_rank is None or (dist.is_initialized() and torch.cuda.is_initialized()):
-            return current
+    by_torchrun = launchers.find_launcher() is launchers.TORCHRUN
     # With srun's --gpus-per-task=1, each task sees its own GPU and no other.
     bound = torch.cuda.device_count() == 1 and "CUDA_VISIBLE_DEVICES" in os.environ
-    if bound and launchers.find_launcher() is not launchers.TORCHRUN:
-        return 0
-    return local_rank or 0
+    if launchers.TORCHRUN.gives_local_rank:
+        return 0 if bound and not by_torchrun else local_rank or 0
+    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    # The script has chosen with `set_device`, as one that makes its own process group does.
+    if current or local_rank is None or (dist.is_initialized() and torch.cuda.is_initialized()):
+        return current
+    return 0 if bound else local_rank
 
 
 def start_group(device: torch.device, timeout: timedelta) -> None:

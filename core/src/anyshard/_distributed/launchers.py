@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import socket
 import warnings
 import zlib
 
@@ -30,6 +31,10 @@ class Launcher:
     job: tuple[str, ...] = ()
     """Together these differ between jobs that run at the same time."""
 
+    @property
+    def gives_local_rank(self) -> bool:
+        return bool(_given(self.local_rank))
+
     def number(self, variable: str) -> int:
         text = self.text(variable)
         if not text.isdecimal():
@@ -53,6 +58,8 @@ class Launcher:
                 raise ConfigError(f"MASTER_PORT must be below 65536, not {port}.")
         else:
             job = " ".join(map(_given, self.job))
+            if self is _HYDRA and _given(self.local_size) == _given(self.size):
+                job += f" {_hydra_proxy()}"
             port = _PORTS[zlib.crc32(job.encode()) % len(_PORTS)]
         if not _given("MASTER_ADDR") and self is not TORCHRUN:
             if self.hosts:
@@ -151,6 +158,17 @@ def _in_slurm_terminal() -> bool:
     return True
 
 
+def _hydra_proxy() -> int:
+    """MPICH has no job id. On one host, one process holds the far end of every rank's PMI_FD."""
+    try:
+        with socket.fromfd(int(_given("PMI_FD")), socket.AF_UNIX, socket.SOCK_STREAM) as link:
+            return link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
+    except (ValueError, OSError, AttributeError) as error:
+        raise ConfigError(
+            "This mpirun names no job to derive a port from. Set MASTER_PORT."
+        ) from error
+
+
 def _first_host(hosts: str) -> str:
     """From "gpu[07-09,12],cpu1", "gpu07". A lone host is this one."""
     if re.fullmatch(r"[^,\[]+", hosts):
@@ -159,4 +177,6 @@ def _first_host(hosts: str) -> str:
 
 
 def _given(variable: str) -> str:
-    return os.environ.get(variable, "").strip()
+    """Many scripts write -1 for "not distributed"."""
+    text = os.environ.get(variable, "").strip()
+    return "" if text == "-1" else text

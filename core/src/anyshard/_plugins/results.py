@@ -25,7 +25,6 @@ _EXPECTED: dict[str, tuple[type, str]] = {
     "wrap": (nn.Module, "the module to call"),
     "shards": (Iterable, "a list of Shard"),
     "no_sync": (AbstractContextManager, "a context manager"),
-    "backward": (int, "True"),
     "gradients": (Mapping, "a dict of gradients by parameter name"),
     "clip": (torch.Tensor, "the norm as a tensor"),
     "state_dict": (Mapping, "a dict"),
@@ -34,6 +33,7 @@ _EXPECTED: dict[str, tuple[type, str]] = {
 }
 # For these None is an answer. For the others it asks for the default, which a wrapper has had.
 _OPTIONAL = ("detect", "unwrap", "bind_optimizer")
+_COLLECTED = ("backends", "trackers")
 
 
 def refuse(plugin: str, hook: str, expected: str, got: str) -> NoReturn:
@@ -44,7 +44,9 @@ def check_types(manager: pluggy.PluginManager, plugin: object) -> None:
     """Make each hook of a registered plugin check the type of its result."""
     for caller in manager.get_hookcallers(plugin) or ():
         for each in caller.get_hookimpls():
-            if each.plugin is plugin and caller.name in _EXPECTED and not each.hookwrapper:
+            # A wrapper of these gets, and returns, the list of all plugins' results.
+            unchecked = each.hookwrapper or (each.wrapper and caller.name in _COLLECTED)
+            if each.plugin is plugin and caller.name in _EXPECTED and not unchecked:
                 each.function = _checking(each, caller.name)  # type: ignore[misc]
 
 
@@ -86,9 +88,10 @@ class ShardChecks:
         return shards
 
     @hookimpl(wrapper=True)
-    def gradients(self, shards: Sequence[Shard]) -> Generator[None, Any, dict[str, torch.Tensor]]:
-        gradients = {name: value for name, value in (yield).items() if value is not None}
+    def gradients(self, model: ModelMap, shards: Sequence[Shard]) -> Generator[None, Any, Any]:
         pieces = {shard.name: shard.data for shard in shards}
+        unmanaged = model.slots.keys() - pieces.keys()
+        gradients = {n: g for n, g in (yield).items() if g is not None and n not in unmanaged}
         for name, gradient in gradients.items():
             if name not in pieces:
                 refuse(self._plugin, "gradients", "the names of its shards", repr(name))

@@ -214,6 +214,8 @@ class TrainingSession(Session):
         self._gradient_scale = scale
 
     def begin_step(self) -> Collection[str]:
+        if self._state.current is State.ACCUMULATING:
+            return self._used.names | self._watcher.reached
         missed = self._state.current is State.EMPTY and self._outputs.await_backward
         if missed and self._parameter_hooks.bypassed:
             gradient_checks.report_no_gradients(self)

@@ -22,11 +22,11 @@ from anyshard.backend import (
     Shard,
     Unit,
     hookimpl,
+    hooks_suspended,
     replaced,
     shadowed,
 )
 from anyshard_fsdp1 import internals
-from anyshard_fsdp1.tree import Place, WrapperPlaces
 
 _REFUSED = {
     **dict.fromkeys(("process_group", "device_mesh"), "use mesh"),
@@ -65,7 +65,7 @@ def wrap(module: nn.Module, plan: Plan) -> nn.Module:
     units = plan.units(accepts=lambda p: p.ndim > 0 and p.is_floating_point(), kind=kind)
     unmanaged = model.slots.keys() - {name for unit in units for name in unit.names}
     plan.place(name for name in model.slots if name in unmanaged)
-    places: list[Place] = []
+    places: list[tuple[nn.Module, str, FSDP]] = []
     for unit in units:
         plan.place(unit.names)
         originals = [model.parameter(name) for name in unit.names]
@@ -96,7 +96,9 @@ def wrap(module: nn.Module, plan: Plan) -> nn.Module:
         for original in originals if not options["use_orig_params"] else ():
             original.data = original.new_empty(0)
     internals.Accumulator.attach(wrapper, plan)
-    vars(wrapper)["_anyshard_places"] = WrapperPlaces(wrapper, places, plan.watcher)
+    # The root now knows its units, so the user's own modules can go back into the tree.
+    for parent, name, inner in places:
+        parent._modules[name] = internals.held(inner)
     return wrapper
 
 
@@ -153,6 +155,7 @@ def summon(engine: nn.Module) -> Iterator[None]:
         for wrapper in internals.wrappers(engine):
             stack.enter_context(shadowed(wrapper, "forward", wrapper.module))
             stack.enter_context(replaced(wrapper.module._parameters, "_flat_param", REMOVED))
+        stack.enter_context(hooks_suspended(engine.modules(), internals.__name__))
         for parent in list(engine.modules()):
             stack.enter_context(shadowed(parent, "_is_fsdp_managed_module", REMOVED))
             for name, child in list(parent._modules.items()):

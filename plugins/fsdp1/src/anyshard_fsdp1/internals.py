@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -104,6 +105,37 @@ def _cut(flat_shard: torch.Tensor, info: Any) -> torch.Tensor:
     return flat_shard[start : start + (info.numel_in_shard or 0)]
 
 
+def held(wrapper: Any) -> nn.Module:
+    """What was given to the wrapper. Its `module` would leave out a checkpoint wrapper."""
+    module: nn.Module = wrapper._fsdp_wrapped_module
+    return module
+
+
+@contextmanager
+def _run_by_hooks(wrapper: Any) -> Iterator[None]:
+    """Do what the wrapper's `forward` does from hooks, so that it need not be in the tree."""
+    module = held(wrapper)
+    before, after = partial(_before_unit, wrapper), partial(_after_unit, wrapper)
+    with (
+        module.register_forward_pre_hook(before, prepend=True, with_kwargs=True),
+        module.register_forward_hook(after),
+    ):
+        yield
+
+
+@eager
+def _before_unit(wrapper: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    unshard = _runtime_utils._pre_forward_unshard
+    return _runtime_utils._pre_forward(wrapper, wrapper._handle, unshard, module, args, kwargs)
+
+
+@eager
+def _after_unit(wrapper: Any, module: nn.Module, args: Any, output: Any) -> None:
+    # FSDP1 hooks the tensors where they are. What it returns has copies of their containers.
+    reshard = _runtime_utils._post_forward_reshard
+    _runtime_utils._post_forward(wrapper, wrapper._handle, reshard, wrapper, None, output)
+
+
 class Accumulator:
     """Keeps a wrapped model's gradients between backward passes.
 
@@ -119,6 +151,7 @@ class Accumulator:
         # Deferred gradients would add up in 16 bits, or on the device that is being relieved.
         self.can_defer = not (plan.config.precision.mixed or plan.config.cpu_offload)
         self._watcher, self._dynamic, self._forward_ran = plan.watcher, plan.config.dynamic, False
+        self.hooks = ExitStack()
 
     @classmethod
     def attach(cls, root: Any, plan: Plan) -> None:
@@ -127,6 +160,8 @@ class Accumulator:
         root.register_forward_pre_hook(weakly(self._note_forward))
         plan.watcher.on_start.append(weakly(self._require_forward))
         plan.watcher.on_end.append(weakly(self._collect))
+        for wrapper in self.wrappers[1:]:
+            self.hooks.enter_context(_run_by_hooks(wrapper))
         for index, unit in enumerate(self.units):
             if unit._handle.flat_param.requires_grad:
                 unit._handle.flat_param.register_hook(weakly(self._hand_back, index))
@@ -303,6 +338,8 @@ def _gather_streams(engine: nn.Module) -> Iterator[tuple[Any, Any]]:
 
 def unhook(engine: nn.Module) -> None:
     """After a forward with no backward, autograd holds the model where the GC cannot see."""
+    if (accumulator := _accumulator(engine)) is not None:
+        accumulator.hooks.close()
     for unit in _units(engine):
         flat = unit._handle.flat_param
         if (state := vars(flat).pop("_post_backward_hook_state", None)) is not None:

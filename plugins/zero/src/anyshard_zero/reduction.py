@@ -53,7 +53,7 @@ class Reduction:
                     self.give(name, self.gradients.pop(name))
         if self._given:
             self._flush()
-        if self._replicas_differ and self._across.size > 1:
+        if (self._owed or self._replicas_differ) and self._across.size > 1:
             self._across.average(piece for _, piece in self._partitions.reduced())
         self._owed = self._replicas_differ = False
 

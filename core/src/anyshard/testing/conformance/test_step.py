@@ -197,3 +197,16 @@ def test_a_non_finite_step_is_skipped_by_every_rank(backend):
         twin.check_optimizer()
         twin.train(1)
         assert not twin.optimizer.step_skipped
+
+
+@on_ranks(1, applies=lambda backend: not backend.communicates)
+def test_one_process_may_step_from_a_gradient_hook(backend):
+    twin = Twin(backend, optimizer=lambda model: torch.optim.SGD([model.head.bias], lr=0.1))
+    with (
+        twin.model.head.bias.register_post_accumulate_grad_hook(lambda _: twin.optimizer.step()),
+        twin.plain.head.bias.register_post_accumulate_grad_hook(
+            lambda _: twin.plain_optimizer.step()
+        ),
+    ):
+        twin.backward()
+    twin.check()

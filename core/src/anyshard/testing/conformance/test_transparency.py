@@ -99,3 +99,27 @@ def test_torch_is_unpatched_once_the_last_model_has_gone(backend):
         del dropped
         gc.collect()
         assert patches() == before
+
+
+class Moody(Block):
+    def forward(self, x):
+        return super().forward(x) * self.strength
+
+
+class Director(Net):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(Moody(), Moody())
+
+    def forward(self, x):
+        for block in self.blocks:
+            block.strength = 0.5 if block.training else 2.0
+        return super().forward(x)
+
+
+@on_ranks(hooks="wrap")
+def test_forward_reads_and_sets_the_attributes_of_the_users_own_units(backend):
+    twin = Twin(backend, Director)
+    for training in (True, False):
+        twin.model.train(training), twin.plain.train(training)
+        twin.train(1)
