@@ -15,7 +15,7 @@ SIMULATED := $(BIN)/python tools/simulated_gpu
 GPU_SUITE := $(PYTEST) tests/test_gpu.py tests/test_races.py --pyargs $(CONFORMANCE)
 
 .PHONY: demo demo-simulated-gpu test test-quick test-simulated-gpu test-simulated-gpu-slice
-.PHONY: test-gpu gpu-wheels lint bench test-torch-versions
+.PHONY: test-gpu gpu-wheels lint bench sweep test-torch-versions
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py $(if $(TEXT),--text '$(TEXT)')
@@ -26,6 +26,10 @@ test: .venv/installed-dev
 test-quick: .venv/installed-dev
 	$(BIN)/python $(PYTEST) $(addprefix tests/test_,data.py format.py settings.py world.py) \
 	  --pyargs $(addprefix $(CONFORMANCE).test_,step files whole_parameters)
+
+sweep: .venv/installed-dev
+	ANYSHARD_SWEEP=1 ANYSHARD_ORDERS=144 $(BIN)/python $(PYTEST) \
+	  tests/test_call_orders.py tests/test_architectures.py
 
 demo-simulated-gpu: .venv/installed
 	$(SIMULATED) examples/demo.py --device cuda $(if $(TEXT),--text '$(TEXT)')

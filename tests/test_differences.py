@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -15,21 +16,6 @@ from environments import REPOSITORY
 
 def whole_tensors(backend):
     Twin(backend, optimizer=lambda model: torch.optim.Adafactor(model.parameters())).train(1)
-
-
-def around_the_wrapper(backend):
-    def inner(model, x, rank):
-        return squared_error(anyshard.get_facade(model).unwrapped, x)
-
-    def penalty(model, x, rank):
-        return dict(model.named_parameters())["blocks.0.up.weight"].square().sum()
-
-    first, second = (
-        outcome(lambda b, loss=loss: Twin(b, loss=loss).train(1), backend)
-        for loss in (inner, penalty)
-    )
-    assert first == second
-    return first
 
 
 def create_graph(backend):
@@ -47,13 +33,6 @@ def second_backward(backend):
     loss.backward()
 
 
-def gradient_hook(backend):
-    twin = Twin(backend)
-    for model in (twin.model, twin.plain):
-        dict(model.named_parameters())["head.weight"].register_hook(torch.zeros_like)
-    twin.train(1)
-
-
 def named_inputs(backend):
     twin = Twin(backend)
     squared_error(twin.model, batch(0)).backward(inputs=list(twin.model.parameters()))
@@ -64,21 +43,23 @@ def named_inputs(backend):
     return "warns" if caught else None
 
 
-def assigned_gradients(backend):
+def functional_gradients(backend):
     twin = Twin(backend)
-    for step in (1, 2):
-        for model, value in ((twin.model, twin.world.rank), (twin.plain, 0.5)):
-            for parameter in model.parameters():
-                parameter.grad = torch.full_like(parameter, step * value)
-        twin.optimizer.step(), twin.plain_optimizer.step()
-    twin.check()
+    found = [torch.autograd.grad(squared_error(m, batch(0)), list(m.parameters())) for m in twin]
+    torch.testing.assert_close(*found)
 
 
-def edit_through_data(backend):
-    twin = Twin(backend, precision="bf16")
-    for parameter in twin.model.parameters():
-        parameter.data.zero_()
-    return "lost" if twin.facade.state_dict()["head.weight"].any() else None
+def two_threads(backend):
+    twin, results = Twin(backend), []
+
+    def call_beside(*_):
+        handle.remove()
+        with ThreadPoolExecutor(1) as pool:
+            results.append(pool.submit(twin.model, batch(1)))
+
+    handle = twin.inner.stem.register_forward_hook(call_beside)
+    torch.testing.assert_close(*(model(batch(0)) for model in twin))
+    torch.testing.assert_close(results[0].result(), twin.plain(batch(1)))
 
 
 def fp64(backend):
@@ -123,13 +104,11 @@ def on_axis(axis, **settings):
 
 ROWS = [
     whole_tensors,
-    around_the_wrapper,
     create_graph,
     second_backward,
-    gradient_hook,
     named_inputs,
-    assigned_gradients,
-    edit_through_data,
+    functional_gradients,
+    two_threads,
     fp64,
     weight_dtype,
     mixed_no_sync,

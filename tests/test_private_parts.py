@@ -13,14 +13,14 @@ PRIVATE = {
     "ddp": {
         "": "_run_ddp_forward require_forward_param_sync",
         "reducer": "_rebuild_buckets prepare_for_forward prepare_for_backward "
-        "_remove_autograd_hooks",
+        "_remove_autograd_hooks _autograd_hook",
     },
     "fsdp1": {
         "": "_is_root _sync_gradients _gradient_predivide_factor _gradient_postdivide_factor "
         "_pre_unshard_stream _unshard_stream _device_handle",
         "_handle": "_use_orig_params _offload_params _reduce_dtype _skipped_use_sharded_views "
         "needs_unshard _use_sharded_views _use_sharded_grad_views _use_sharded_flat_param "
-        "prepare_gradient_for_optim",
+        "prepare_gradient_for_optim _skip_writeback_check _fully_sharded_module",
         "_handle.flat_param": "_param_infos _shared_param_infos _shard_param_infos _shapes _params "
         "_tensors _local_shard _post_backward_called _is_grad_none_mask _unpadded_unsharded_size",
     },
@@ -56,7 +56,10 @@ def missing(backend):
                 "_is_root _lazy_init _register_root_post_backward_final_callback _comm_ctx",
             ),
             (group, "post_backward reduce_grads all_reduce_grads _to_sharded wait_for_unshard"),
-            (group, "_all_gather_result"),
+            (group, "_all_gather_result _module_to_pre_save_state_dict_hook_handle"),
+            (type(group), "_register_post_backward_hook"),
+            (group.fsdp_params[0], "_post_load_hook_handle"),
+            (type(group.fsdp_params[0]), "reset_sharded_param"),
             (group.comm_ctx, "all_gather_copy_in_stream all_gather_stream"),
             (group.fsdp_params[0], "sharded_param unsharded_accumulated_grad mp_policy"),
         ]
@@ -67,6 +70,7 @@ def missing(backend):
         ]
     if backend == "fsdp1":
         parts.append((_runtime_utils, "_lazy_init _reshard _get_reduce_scatter_tensors"))
+        parts.append((type(engine._handle), "_use_unsharded_views"))
         parts.append((_runtime_utils, "_pre_forward _pre_forward_unshard"))
         parts.append((_runtime_utils, "_post_forward _post_forward_reshard"))
     return [

@@ -58,7 +58,9 @@ def private_names(tree):
 NOT_OURS = {
     ("collective_check.py", "_timeout"),
     ("_collectives.py", "_world"),
-    *(("internals.py", name) for name in ("_handle", "_shapes", "_tensors")),
+    *(("internals.py", name) for name in ("_handle", "_local_tensor", "_shapes", "_tensors")),
+    ("quantized.py", "_apply"),
+    ("step_sync.py", "_version"),
 }
 
 

@@ -117,7 +117,7 @@ class Contents:
             if view.all_stages.size > 1 or speaks:
                 shards, entry = self._model(title, view)
                 for key, shard in shards.items():
-                    if shard.name in view.model.slots:
+                    if shard.name in view.model.slots and shard.name not in view.session.quantized:
                         alike.append((("models", title, key), shard))
                     elif shard.owner:
                         pieces.append(Piece(("models", title, key), shard.region, shard.data))
@@ -159,6 +159,7 @@ class Contents:
         first: dict[str, str] = {}
         aliases = {key: first.setdefault(name, key) for key, name in view.keys().items()}
         frozen = view.model.slots.keys() - trainable if self.trainable_only else set()
+        frozen |= {name + end for name in frozen for end in view.session.parts(name)}
         variant = (title, *root.active_adapters) if is_peft(root := view.root) else (title,)
         if variant not in self._exports:
             self._exports[variant] = describe_exports(view)

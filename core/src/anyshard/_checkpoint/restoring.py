@@ -106,7 +106,11 @@ class Restore:
                 raise StateError(f"{key!r} was tied to another tensor, and now is not.")
         if len({shard.name for shard in wanted.values()}) < len(wanted):
             raise StateError(f"models/{title} has separate tensors that are tied now.")
-        self._plan_shards(("models", title), wanted, set(entry["omitted"]))
+        # Some checkpoints have a quantized weight without its scales, which then stay as they are.
+        saved = self._reader.manifest.under("models", title)
+        packed = tuple(f"{key}." for key in wanted if view.session.quantized and (key,) in saved)
+        excused = {*entry["omitted"], *(key for key in wanted if key.startswith(packed))}
+        self._plan_shards(("models", title), wanted, excused)
         self._written.append((view, {shard.name for shard in wanted.values()}))
         if entry["omitted"]:
             self._omitted[title] = entry["omitted"]

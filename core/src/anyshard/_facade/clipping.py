@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import TypeAlias
 
@@ -58,7 +59,8 @@ def _clip(members: Members, max_norm: float | None, norm_type: float) -> torch.T
     # device. Another pipeline stage may not offload, and all ranks must pick the same side.
     on_host = any(s.offloaded and s.peers.size == peers.size for s, _ in members)
     device = torch.device("cpu") if on_host else members[0][0].device
-    norm = global_norm(counted, norm_type, Peers() if alone else peers, device)
+    with nullcontext() if alone else members[0][0].announced("clip_grad_norm"):
+        norm = global_norm(counted, norm_type, Peers() if alone else peers, device)
     if max_norm is not None:
         scale_down(pieces, norm, max_norm)
     return norm

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from types import MappingProxyType
 from typing import Protocol
@@ -57,8 +57,10 @@ class Session:
 
     owned = False
     """Whether `wrap` made the engine."""
+    quantized: Collection[str] = ()
+    """The frozen parameters whose values lie in several plain tensors, their `parts`."""
     originals: Mapping[str, nn.Parameter] = MappingProxyType({})
-    """The parameters from before `wrap`, some of which the engine has replaced."""
+    """The parameter objects from before `wrap`."""
 
     def __init__(
         self,
@@ -105,7 +107,7 @@ class Session:
 
     @cached_property
     def parameters(self) -> dict[str, torch.Tensor]:
-        """The objects that stand for the parameters between calls."""
+        """The engine's objects for the parameters between calls."""
         found = {name: self.model.parameter(name) for name in self.at_rest}
         return {**self.originals, **{n: p for n, p in found.items() if isinstance(p, nn.Parameter)}}
 
@@ -131,13 +133,26 @@ class Session:
         with torch.no_grad():
             yield
             self.hooks.publish(engine=self.engine, names=names)
-        self.weights_written()
 
-    def weights_written(self) -> None:
-        """Called after a write or a summon, which are the right ways to change the weights."""
+    def announced(self, phase: str) -> AbstractContextManager[object]:
+        """Encloses a collective of the training step, to find ranks that are out of step."""
+        return nullcontext()
 
-    def require_no_lost_edits(self) -> None:
-        """Raise if the weights were changed in another way, where that can be noticed."""
+    def parts(self, name: str) -> Mapping[str, torch.Tensor]:
+        """Those of a quantized parameter, each by what is added to its name."""
+        return {}
+
+    def visible(self, name: str) -> torch.Tensor | None:
+        """The object that user code gets for a parameter between calls."""
+        return self.parameters.get(name)
+
+    def summoning(self, writeback: bool) -> AbstractContextManager[object]:
+        """Encloses each `summon_full_parameters` block."""
+        return nullcontext()
+
+    def made_whole(self, name: str, whole: torch.Tensor) -> AbstractContextManager[object] | None:
+        """If a proxy stands for the parameter: a context in which that object holds `whole`."""
+        return None
 
     def require_not_summoned(self, call: str) -> None:
         if self.step_state.summoned is not None:

@@ -13,6 +13,7 @@ import torch
 
 from anyshard._errors import listing, require
 from anyshard._facade.view import ModelView
+from anyshard._shards import quantized
 from anyshard._shards.dtypes import as_float_dtype
 from anyshard._shards.gathering import Gathering
 from anyshard._shards.names import Include, select
@@ -70,7 +71,12 @@ def _read(view: ModelView, scope: str, keys: dict[str, str]) -> dict[str, Any]:
         values |= dict(gathering)
     if scope == "rank0" and session.peers.rank:
         return {}
-    return {key: values[name] for key, name in keys.items()}
+    return quantized.joined({key: values[name] for key, name in keys.items()}, _quantized(view))
+
+
+def _quantized(view: ModelView) -> dict[str, torch.Tensor]:
+    keys = view.model.keys(view.path).items() if view.session.quantized else ()
+    return {key: view.model.parameter(n) for key, n in keys if n in view.session.quantized}
 
 
 def full_tensors(
@@ -106,6 +112,8 @@ def load_state_dict(view: ModelView, state: Any, strict: bool, from_rank0: bool)
     keys, shards, extras = view.keys(), view.state_shards(), session.model.extra_states()
     from_rank0 = is_from_rank0(peers, state, from_rank0, call)
     pieces: dict[str, torch.Tensor] = {}
+    if session.quantized and isinstance(state, Mapping):
+        state = quantized.split(state, _quantized(view))
 
     def check() -> tuple[LoadResult, dict[str, Any]] | None:
         if from_rank0 and peers.rank:

@@ -23,6 +23,7 @@ from anyshard._patching import (
     shadowed,
 )
 from anyshard._shards.gathering import Gathering
+from anyshard._shards.layouts import has_own_storage, parameter_like
 from anyshard._shards.shard import Shard
 
 _CALL = "summon_full_parameters"
@@ -75,7 +76,6 @@ class Summoned:
             self._write_back(edited, views)
             if any(views[name].whole is None for name in edited):
                 session.hooks.publish(engine=session.engine, names=edited)
-            session.weights_written()
 
     def gather_as_they_run(self, stack: ExitStack) -> None:
         """Hook the modules whose parameters are still sharded."""
@@ -115,13 +115,16 @@ class Summoned:
     ) -> None:
         slots = self.session.model.slots[name]
         parameter = slots[0].get()
-        kept = type(parameter) is nn.Parameter
-        if kept and (parameter.dtype, parameter.device) == (whole.dtype, whole.device):
+        kept = isinstance(parameter, nn.Parameter) and not has_own_storage(parameter)
+        if (made_whole := self.session.made_whole(name, whole)) is not None:
+            stack.enter_context(made_whole)
+        elif kept and (parameter.dtype, parameter.device) == (whole.dtype, whole.device):
             # Keeping the object keeps the user's references good.
             stack.callback(setattr, parameter, "data", parameter.data)
             parameter.data = whole
         else:
-            kept, parameter = False, nn.Parameter(whole, name in self._trainable)
+            example = parameter if self.session.owned else whole
+            kept, parameter = False, parameter_like(example, whole, name in self._trainable)
         if parameter.requires_grad:
             handle = parameter.register_hook(_refuse_backward)
             if kept:
@@ -162,9 +165,10 @@ def summon(
     if dtype == "compute" and writeback:
         raise ConfigError("dtype='compute' would round the masters. Pass writeback=False with it.")
     session = view.session
-    names = _choose(view, params, recurse)
+    names = [name for name in _choose(view, params, recurse) if name not in session.quantized]
     session.peers.check_collective(f"{_CALL}({len(names)} parameters, {writeback=}, {dtype=})")
     with ExitStack() as stack:
+        stack.enter_context(session.summoning(writeback))
         outermost = session.step_state.summoned is None
         if outermost:
             _set_engine_aside(session, stack)
@@ -206,10 +210,10 @@ def _choose(view: ModelView, params: Any, recurse: bool) -> list[str]:
         units = {name: session.at_rest[name].unit for name in names}
         return [name for name, unit in units.items() if not (unit and unit.startswith(inside))]
     known: dict[Any, str] = {
-        key: name for key, name in view.keys().items() if name in session.at_rest
+        key: name for key, name in view.model.keys(view.path).items() if name in session.at_rest
     }
     for name in names:
-        at_rest, original = session.parameters.get(name), session.originals.get(name)
+        at_rest, original = session.visible(name), session.originals.get(name)
         for tensor in (at_rest, original, session.model.parameter(name)):
             known[id(tensor)] = name
     items = [params] if isinstance(params, str | torch.Tensor) else list(params)

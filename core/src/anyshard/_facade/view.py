@@ -47,15 +47,16 @@ class ModelView:
         return self.session.all_stages
 
     def keys(self) -> dict[str, str]:
-        """From each `state_dict` key to its name."""
-        return self.model.keys(self.path)
+        """From each `state_dict` key to its name. A quantized parameter has one for each part."""
+        keys, parts = self.model.keys(self.path).items(), self.session.parts
+        return {key + end: name + end for key, name in keys for end in parts(name) or [""]}
 
     def parameter_keys(self) -> dict[str, str]:
         """Each parameter once, under its first key."""
         if not self.path:
             return {name: name for name in self.model.slots}
         first_keys: dict[str, str] = {}
-        for key, name in self.keys().items():
+        for key, name in self.model.keys(self.path).items():
             if name in self.model.slots:
                 first_keys.setdefault(name, key)
         return {key: name for name, key in first_keys.items()}
@@ -70,12 +71,12 @@ class ModelView:
 
     def state_shards(self) -> dict[str, Shard]:
         """Those and the persistent buffers, of which the first rank's count."""
-        self.session.require_no_lost_edits()
         require_same_structure(self.model, unwrap)
-        rank, size = self.peers.rank, self.peers.size
+        rank, size, session = self.peers.rank, self.peers.size, self.session
+        parts = {n + end: part for n in session.quantized for end, part in session.parts(n).items()}
         return self.shards() | {
             name: Shard(name, buffer.shape, buffer, replica=rank, replicas=size)
-            for name, buffer in self.model.buffers(persistent_only=True).items()
+            for name, buffer in (self.model.buffers(persistent_only=True) | parts).items()
         }
 
     def require_not_summoned(self, call: str) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -37,6 +38,12 @@ class OptimizerView:
     is_separate: bool = False
     """Whether the holder is the core's own view, whose gradient must be set for each step."""
 
+    @property
+    def shown(self) -> torch.Tensor:
+        """What the groups and the state have in the holder's place between steps."""
+        visible = self.session.visible(self.shard.name) if self.is_separate else None
+        return self.holder if visible is None else visible
+
 
 @attrs.define(eq=False)
 class OptimizerBinding:
@@ -68,6 +75,31 @@ class OptimizerBinding:
             for session, _ in self.members:
                 session.require_not_summoned(call)
 
+    @contextmanager
+    def on_holders(self) -> Iterator[None]:
+        """Between steps the optimizer shows proxies, so that a loop over its groups is right."""
+        self._swap({id(view.shown): view.holder for view in self._separate})
+        try:
+            yield
+        finally:
+            self.show_proxies()
+
+    def show_proxies(self) -> None:
+        self._swap({id(view.holder): view.shown for view in self._separate})
+
+    @cached_property
+    def _separate(self) -> list[OptimizerView]:
+        return [view for view in self.parameters.values() if view.is_separate]
+
+    def _swap(self, replacements: dict[int, torch.Tensor]) -> None:
+        if not replacements:
+            return
+        for group in self.local.param_groups:
+            group["params"][:] = [replacements.get(id(p), p) for p in group["params"]]
+        state = {replacements.get(id(key), key): value for key, value in self.local.state.items()}
+        self.local.state.clear()
+        self.local.state.update(state)
+
     @cached_property
     def members(self) -> list[tuple[Session, dict[str, None]]]:
         """Each module's session, with the names of its parameters that are stepped."""
@@ -84,8 +116,10 @@ def innermost(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
-def bind(given: Optimizer, views: Mapping[str, ModelView]) -> OptimizerBinding:
-    """Checks everything before it changes the optimizer."""
+def bind(
+    given: Optimizer, views: Mapping[str, ModelView], *, again: bool = False
+) -> OptimizerBinding:
+    """Checks everything before it changes the optimizer. `again` is for a model wrapped since."""
     optimizer = innermost(given)
     known = {
         join(prefix, key): (view.session, view.session.at_rest[name])
@@ -100,6 +134,9 @@ def bind(given: Optimizer, views: Mapping[str, ModelView]) -> OptimizerBinding:
     first = sessions[0]
     ours = first.owned
     groups = _name_groups(optimizer, known) if ours else None
+    keeps_state = again and not any(_is_split(*found) for found in known.values())
+    if ours and not keeps_state:
+        _require_fresh(optimizer)
     binding = _engine_binding(sessions, optimizer)
     if binding is not None and binding.groups is not None:
         keys = {shard.name: key for key, (_, shard) in known.items()}
@@ -112,7 +149,7 @@ def bind(given: Optimizer, views: Mapping[str, ModelView]) -> OptimizerBinding:
     parameters = {}
     for key in keys_in_use:
         session, shard = known[key]
-        if binding is None and session.owned and shard.data is not session.parameters[shard.name]:
+        if binding is None and session.owned and shard.data is not session.visible(shard.name):
             holder: torch.Tensor = nn.Parameter(
                 shard.data.detach(), shard.name in session.trainable()
             )
@@ -125,11 +162,13 @@ def bind(given: Optimizer, views: Mapping[str, ModelView]) -> OptimizerBinding:
         return OptimizerBinding(
             binding.local, options, binding.step, groups, parameters, engine_runs_it=True
         )
-    if ours:
+    if ours and not keeps_state:
         _rebind(optimizer, groups, parameters)
-    return OptimizerBinding(
+    bound = OptimizerBinding(
         optimizer, optimizer.param_groups, lambda: given.step(), groups, parameters
     )
+    bound.show_proxies()
+    return bound
 
 
 def _engine_binding(sessions: list[Session], optimizer: Optimizer) -> Binding | None:
@@ -177,7 +216,7 @@ def _name_groups(optimizer: Optimizer, known: dict[str, tuple[Session, Shard]]) 
     for key, (session, shard) in known.items():
         tensors = [shard.holder]
         if session.owned:
-            tensors += [session.parameters[shard.name], session.originals[shard.name]]
+            tensors += [session.visible(shard.name), session.originals[shard.name]]
         for identity in set(map(id, tensors)):
             keys[identity].append(key)
     groups = []
@@ -189,8 +228,6 @@ def _name_groups(optimizer: Optimizer, known: dict[str, tuple[Session, Shard]]) 
                 "or pass all its modules as a dict."
             )
         groups.append(list(dict.fromkeys(key for p in group["params"] for key in keys[id(p)])))
-    if any(session.owned for session, _ in known.values()):
-        _require_fresh(optimizer)
     return groups
 
 
@@ -198,8 +235,8 @@ def _require_fresh(optimizer: Optimizer) -> None:
     # Adagrad makes its state up front, with a step count of 0.
     if any(state and state.get("step", 1) != 0 for state in optimizer.state.values()):
         raise ConfigError(
-            "This optimizer has already stepped or loaded a state. Prepare a fresh one, "
-            "then call load_state_dict on what prepare_optimizer returns."
+            "This optimizer has already stepped or loaded a state. Prepare a fresh one after "
+            "wrap(), then call load_state_dict on what prepare_optimizer returns."
         )
 
 

@@ -16,7 +16,7 @@ from anyshard._errors import ConfigError, UnsupportedError, require
 from anyshard._facade import clipping
 from anyshard._facade.facade import StateScope
 from anyshard._facade.handle import SessionHandle
-from anyshard._facade.registry import get_facade, handle_of, view_of
+from anyshard._facade.registry import get_facade, handle_of, registered_handle, view_of
 from anyshard._facade.session import Session
 from anyshard._optim import optimizer_state
 from anyshard._optim.binding import OptimizerBinding, bind, innermost
@@ -30,15 +30,37 @@ Used = Mapping[Session, Collection[str] | None]
 class PreparedOptimizer(Optimizer):
     """Steps the user's optimizer on this rank's pieces. Groups and hooks are the original's."""
 
-    def __init__(self, original: Optimizer, bound: OptimizerBinding) -> None:
+    def __init__(self, original: Optimizer, modules: Mapping[str, nn.Module]) -> None:
         self.step_skipped = False
         """Whether the last `step` met a non-finite gradient, and so changed nothing."""
-        self._original, self._bound = original, bound
+        self._original, self._given = original, dict(modules)
+        self._bind(again=False)
+
+    def _bind(self, *, again: bool) -> None:
+        optimizer, views = self._original, {key: view_of(m) for key, m in self._given.items()}
+        with global_hooks.prepared_step():
+            bound = bind(optimizer, views, again=again)
+        bound.handles = [handle_of(module) for module in self._given.values()]
+        self._binding = bound
         # An optimizer keeps its models alive, as it would their parameters.
         self._modules = [handle.module() for handle in bound.handles]
+        self._plain = [m for m, h in zip(self._modules, bound.handles, strict=True) if not h.owned]
+        if any(handle.owned for handle in bound.handles):
+            vars(optimizer)["zero_grad"] = weakly(self.zero_grad)
+            # An optimizer that skips torch's constructor has no hooks.
+            if hasattr(innermost(optimizer), "_optimizer_step_pre_hooks"):
+                innermost(optimizer).register_step_pre_hook(global_hooks.refuse_own_step)
+
+    @property
+    def _bound(self) -> OptimizerBinding:
+        """A module that was plain at `prepare_optimizer` may have been wrapped since."""
+        handles = filter(None, map(registered_handle, self._plain))
+        if any(handle.owned and handle.current for handle in handles):
+            self._bind(again=True)
+        return self._binding
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("_original", "_bound"):
+        if name in ("_original", "_bound", "_binding", "_plain"):
             raise AttributeError(name)
         own = name != "state" and hasattr(self._original, name)
         found = getattr(self._original if own else self._bound.local, name)
@@ -94,6 +116,7 @@ class PreparedOptimizer(Optimizer):
     def _writing(self, used: Used) -> Iterator[None]:
         """Enclose the optimizer's changes to its tensors, and bring them to the engine."""
         with ExitStack() as stack:
+            stack.enter_context(self._bound.on_holders())
             if not self._bound.engine_runs_it:
                 for session, names in self._bound.members:
                     stack.enter_context(session.writing("step", used.get(session) or names))
@@ -183,16 +206,8 @@ def prepare_optimizer(
     require(bool(named), "model", "a module, or a dict of modules by name", type(model))
     if len({id(get_facade(module)) for module in modules.values()}) < len(modules):
         raise ConfigError("The dict has the same module twice. Give each one once.")
-    with global_hooks.prepared_step():
-        bound = bind(optimizer, {prefix: view_of(module) for prefix, module in modules.items()})
-    bound.handles = [handle_of(module) for module in modules.values()]
-    prepared = PreparedOptimizer(optimizer, bound)
-    if any(handle.owned for handle in bound.handles):
-        vars(optimizer)["zero_grad"] = weakly(prepared.zero_grad)
-        # An optimizer that skips torch's constructor has no hooks.
-        if hasattr(innermost(optimizer), "_optimizer_step_pre_hooks"):
-            innermost(optimizer).register_step_pre_hook(global_hooks.refuse_own_step)
-    _warn_of_unshared(bound.handles)
+    prepared = PreparedOptimizer(optimizer, modules)
+    _warn_of_unshared(binding_of(prepared).handles)
     return prepared
 
 

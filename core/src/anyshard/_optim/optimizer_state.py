@@ -41,7 +41,7 @@ def views(bound: OptimizerBinding) -> Iterator[tuple[str, str, Shard | Any, bool
         if view.session.peers.size == 1:
             replica, replicas = peers.rank, peers.size
         speaks = replica == 0 and shard.region.has_first_element
-        for key, value in bound.local.state.get(view.holder, {}).items():
+        for key, value in bound.local.state.get(view.shown, {}).items():
             label = json.dumps([name, key])
             if not isinstance(value, torch.Tensor):
                 yield name, key, value, speaks
@@ -149,7 +149,7 @@ class Restoring:
             return state[key]  # type: ignore[no-any-return]
         if key not in state:
             dtype = holder.dtype if dtype.is_floating_point else dtype
-            old = self._bound.local.state.get(holder, {}).get(key)
+            old = self._bound.local.state.get(view.shown, {}).get(key)
             # A holder that several parameters share has padding, and parts that may get no state.
             exact = local_tensor(holder).numel() == view.shard.data.numel()
             if isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (holder.shape, dtype):
@@ -166,9 +166,10 @@ class Restoring:
             self._state[self.held[name].holder][key] = copy.deepcopy(value)
 
     def commit(self) -> None:
-        self._bound.local.state.clear()
-        seed_state(self._bound.local, present=self._state)
-        self._bound.local.state.update(self._state)
+        with self._bound.on_holders():
+            self._bound.local.state.clear()
+            seed_state(self._bound.local, present=self._state)
+            self._bound.local.state.update(self._state)
         for group, saved in self._groups:
             group.update({k: copy.deepcopy(v) for k, v in saved.items() if k not in _LOCAL_OPTIONS})
 

@@ -145,12 +145,14 @@ class WrapConfig:
     options: Mapping[str, Any] = attrs.field(default=None, converter=_as_options)
     context_plan: ContextPlan | None = None
     tensor_plan: Mapping[str, Any] | None = None
+    sync_batchnorm: bool = False
 
     def __attrs_post_init__(self) -> None:
         kinds: dict[str, tuple[Any, str]] = {
             "reshard_after_forward": (bool | None, "True, False or None"),
             "cpu_offload": (bool, "True or False"),
             "dynamic": (bool, "True or False"),
+            "sync_batchnorm": (bool, "True or False"),
             "mesh": (
                 (DeviceMesh, dist.ProcessGroup, type(None)),
                 "a DeviceMesh or ProcessGroup that this rank belongs to",
@@ -191,6 +193,7 @@ class WrapSettings(TypedDict, total=False):
     options: Mapping[str, Any] | None
     context_plan: ContextPlan | None
     tensor_plan: Mapping[str, Any] | None
+    sync_batchnorm: bool
 
 
 def parse_settings(settings: Mapping[str, Any]) -> WrapConfig:

@@ -18,6 +18,7 @@ from anyshard._plan.config import WrapConfig
 from anyshard._plugins.declarations import Backend
 from anyshard._shards.dtypes import HALF
 from anyshard._shards.names import ModelMap
+from anyshard._shards.quantized import is_quantized
 
 
 @attrs.frozen(kw_only=True)
@@ -125,7 +126,7 @@ def _differs_by_rank(module: nn.Module) -> bool:
 
 def _ignored(model: ModelMap, config: WrapConfig) -> frozenset[str]:
     names = {id(model.parameter(name)): name for name in model.slots}
-    ignored: set[str] = set()
+    ignored = {name for name in model.slots if is_quantized(model.parameter(name))}
     for item in config.ignore:
         known = model.path_of(item) if isinstance(item, nn.Module) else names.get(id(item))
         if known is None:

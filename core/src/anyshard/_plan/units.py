@@ -11,7 +11,7 @@ from torch import nn
 
 from anyshard._errors import ConfigError, listing, require, require_count
 from anyshard._plan.config import SizePolicy, WrapConfig
-from anyshard._shards.names import ModelMap, join
+from anyshard._shards.names import ModelMap, ancestors, join
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -78,7 +78,7 @@ def unit_paths(model: ModelMap, config: WrapConfig) -> list[str]:
     guessing = config.dynamic and config.units is None
     chosen = [] if guessing else choose_modules(model, config.units, "units")
     unsplit = set(marked)
-    return [*filter(None, marked), *(p for p in chosen if unsplit.isdisjoint(_ancestors(p)))]
+    return [*filter(None, marked), *(p for p in chosen if unsplit.isdisjoint(ancestors(p)))]
 
 
 def recomputed_paths(model: ModelMap, config: WrapConfig) -> list[str]:
@@ -129,7 +129,7 @@ def arrange(
             reshard = config.reshard_after_forward is not False
         return Unit(path, model.outer[path], tuple(members[path]), reshard and bool(path))
 
-    return [make(path) for path in sorted(members, key=lambda path: -len(_ancestors(path)))]
+    return [make(path) for path in sorted(members, key=lambda path: -len(ancestors(path)))]
 
 
 def _homes(model: ModelMap, units: set[str], names: Collection[str]) -> dict[str, str]:
@@ -137,7 +137,7 @@ def _homes(model: ModelMap, units: set[str], names: Collection[str]) -> dict[str
     chains: dict[str, list[list[str]]] = defaultdict(list)
     for key, name in model.aliases.items():
         if name in names:
-            above = (model.path_of(model.modules[path]) for path in _ancestors(key))
+            above = (model.path_of(model.modules[path]) for path in ancestors(key))
             chains[name].append([path for path in above if path in units])
     dissolved: set[str] = set()
     for alternatives in chains.values():
@@ -159,14 +159,9 @@ def _minority(
     return {name for name in kinds if kinds[name] != sizes[homes[name]].most_common(1)[0][0]}
 
 
-def _ancestors(path: str) -> list[str]:
-    parts = path.split(".") if path else []
-    return [".".join(parts[:length]) for length in range(len(parts))]
-
-
 def _outermost(paths: list[str]) -> list[str]:
     chosen = set(paths)
-    return [path for path in paths if chosen.isdisjoint(_ancestors(path))]
+    return [path for path in paths if chosen.isdisjoint(ancestors(path))]
 
 
 def _children(model: ModelMap, path: str) -> list[str]:

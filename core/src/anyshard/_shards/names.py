@@ -53,6 +53,11 @@ def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
+def ancestors(path: str) -> list[str]:
+    parts = path.split(".") if path else []
+    return [".".join(parts[:length]) for length in range(len(parts))]
+
+
 class ModelMap:
     """The user's modules and parameters under their canonical names."""
 
@@ -149,17 +154,11 @@ class ModelMap:
 
 def require_same_structure(model: ModelMap, unwrap: Unwrap) -> None:
     """Raise if a module with tensors has been added, replaced or removed since `model` was made."""
-    present = {
-        join(path, name): child
-        for path, module in model.modules.items()
-        for name, child in module._modules.items()
-    }
-    changed = []
-    for path in sorted((present | model.modules).keys() - {""}):
+    present, changed = ModelMap(model.root, unwrap, slots=()).modules, []
+    for path in sorted(present | model.modules):
         now, then = present.get(path), model.modules.get(path)
-        if now is then or any(layer is then for layer in layers(now, unwrap)):
-            continue
-        if model.keys(path) or (now is not None and now.state_dict()):
+        # A module with no tensor of its own may be swapped, if its children stay.
+        if now is not then and (_holds_tensors(now) or _holds_tensors(then)):
             changed.append(path)
     if changed:
         raise StateError(
@@ -167,6 +166,13 @@ def require_same_structure(model: ModelMap, unwrap: Unwrap) -> None:
             "replace and merge modules before wrap(), or on a copy.deepcopy made inside "
             "summon_full_parameters()."
         )
+
+
+def _holds_tensors(module: nn.Module | None) -> bool:
+    if module is None:
+        return False
+    held = [*module._parameters.values(), *dict(_buffers(module, persistent_only=True)).values()]
+    return _has_extra_state(module) or any(tensor is not None for tensor in held)
 
 
 def registered_slots(modules: Iterable[nn.Module]) -> list[list[Slot]]:

@@ -13,7 +13,7 @@ from anyshard._plan.config import Precision
 from anyshard._shards.dtypes import HALF
 from anyshard._shards.names import ModelMap
 
-_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm)
+_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _NORM_TENSORS = ("weight", "bias", "running_mean", "running_var")
 
 

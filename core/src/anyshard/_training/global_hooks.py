@@ -1,24 +1,27 @@
-"""Two changes to torch itself, in place for as long as any model that `wrap` made is open.
+"""Changes to torch itself, in place for as long as any model that `wrap` made is open.
 
-A hook on every optimizer's `step` stops one that was never prepared. And `nn.Module.zero_grad`
-also clears the gradients that an engine keeps outside `p.grad`.
+Each is for something that torch has no hook for, and that would go past the engine in silence.
 """
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from anyshard._errors import StateError
+from anyshard._errors import StateError, UnsupportedError
+from anyshard._facade.registry import registered_handle
 from anyshard._facade.session import Session
-from anyshard._patching import eager
+from anyshard._patching import eager, replaced
+from anyshard._proxies.tensors import Proxy, View, plain
+from anyshard._shards.layouts import has_own_storage, parameter_like
 from anyshard._training import loss_scale
 from anyshard._training.session import TrainingSession
 
@@ -26,12 +29,20 @@ from anyshard._training.session import TrainingSession
 _sessions: weakref.WeakKeyDictionary[TrainingSession, None] = weakref.WeakKeyDictionary()
 _installed = ExitStack()
 _prepared_steps_open = 0
+_whole_shapes: dict[int, tuple[str, torch.Size]] = {}
+_DATA: Any = torch._C.TensorBase.data
 
 
 def install(session: TrainingSession) -> None:
     if not _sessions:
         _installed.enter_context(register_optimizer_step_pre_hook(_before_any_step))
-        _installed.enter_context(_extended_zero_grad())
+        _installed.enter_context(_preceded("zero_grad", _clear_within))
+        _installed.enter_context(_preceded("_apply", _before_conversion))
+        _installed.enter_context(_checked_data())
+    for name, parameter in session.originals.items():
+        if session.at_rest[name].data is parameter and name not in session.quantized:
+            whole = replaced(_whole_shapes, id(parameter), (name, parameter.shape))
+            session.installed.enter_context(whole)
     _sessions[session] = None
     session.installed.callback(_release, session)
 
@@ -61,33 +72,98 @@ def refuse_own_step(original: Optimizer, args: Any, kwargs: Any) -> None:
 
 
 @contextmanager
-def _extended_zero_grad() -> Iterator[None]:
-    """torch has no hook for this."""
-    plain = nn.Module.zero_grad
+def _preceded(method: str, first: Callable[..., None]) -> Iterator[None]:
+    """Run `first` before a method of `nn.Module`."""
+    own = getattr(nn.Module, method)
 
-    @functools.wraps(plain)
-    def zero_grad(module: nn.Module, set_to_none: bool = True) -> None:
-        _clear_within(module, set_to_none)
-        plain(module, set_to_none)
+    @functools.wraps(own)
+    def extended(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        first(module, *args, **kwargs)
+        return own(module, *args, **kwargs)
 
-    nn.Module.zero_grad = zero_grad  # type: ignore[method-assign,assignment]
+    setattr(nn.Module, method, extended)
     yield
-    # If other code has since patched it over ours, ours stays beneath and finds nothing to clear.
-    if nn.Module.zero_grad is zero_grad:
-        nn.Module.zero_grad = plain  # type: ignore[method-assign]
+    # If other code has since patched it over ours, ours stays beneath and finds nothing to do.
+    if getattr(nn.Module, method) is extended:
+        setattr(nn.Module, method, own)
+
+
+def _names_within(module: nn.Module) -> Iterator[tuple[TrainingSession, set[str]]]:
+    inside = {id(inner) for inner in module.modules()}
+    for session in list(_sessions):
+        slots = session.model.slots.items()
+        if names := {n for n, places in slots if any(id(s.owner) in inside for s in places)}:
+            yield session, names
 
 
 @eager
-def _clear_within(module: nn.Module, set_to_none: bool) -> None:
-    inside = {id(inner) for inner in module.modules()}
-    for session in list(_sessions):
-        names = {
-            name
-            for name, slots in session.model.slots.items()
-            if any(id(slot.owner) in inside for slot in slots)
-        }
-        if names and session.step_state.summoned is None:
+def _clear_within(module: nn.Module, set_to_none: bool = True) -> None:
+    """An engine drops its gradients faster than `p.grad = None` could, and without a collective."""
+    for session, names in _names_within(module):
+        if session.step_state.summoned is None:
             session.zero_grad(names, set_to_none)
+
+
+@eager
+def _before_conversion(
+    module: nn.Module, convert: Callable[..., Any], recurse: bool = True
+) -> None:
+    """For `to`, `half` and the like. A cast of an engine's parameter would cut it off."""
+    if not any(map(registered_handle, module.modules())):
+        return
+    for session, names in _names_within(module):
+        summoned = session.step_state.summoned
+        shown = names & summoned.shown.keys() if summoned else set()
+        if session.backend.communicates:
+            require_no_conversion(session, names - shown, convert)
+        for name in shown:
+            parameter = session.model.parameter(name)
+            if _converts(convert, parameter.dtype, parameter.device):
+                _put_a_copy(session, name)
+
+
+def require_no_conversion(session: Session, names: set[str], convert: Callable[..., Any]) -> None:
+    dtypes = {session.at_rest[name].data.dtype for name in names}
+    if any(_converts(convert, dtype, session.device) for dtype in dtypes):
+        raise UnsupportedError(
+            "A wrapped module cannot be cast or moved. Do that before wrap(), or use "
+            "wrap(precision=...) and init(device=...), or do it inside summon_full_parameters()."
+        )
+
+
+def _converts(convert: Callable[..., Any], dtype: torch.dtype, device: torch.device) -> bool:
+    example = torch.empty(0, dtype=dtype, device=device)
+    converted = convert(example)
+    return (converted.dtype, converted.device) != (example.dtype, example.device)
+
+
+def _put_a_copy(session: Session, name: str) -> None:
+    parameter = session.model.parameter(name)
+    if parameter is session.visible(name) and not has_own_storage(parameter):
+        copy = parameter_like(parameter, parameter.data, parameter.requires_grad)
+        for owner, attribute in session.model.slots[name]:
+            owner._parameters[attribute] = copy
+
+
+@contextmanager
+def _checked_data() -> Iterator[None]:
+    """`p.data = value` asks neither tensor's class."""
+
+    def set_data(parameter: nn.Parameter, value: torch.Tensor) -> None:
+        if isinstance(value, Proxy | View):
+            value = plain(value).clone()
+        if id(parameter) in _whole_shapes:
+            name, shape = _whole_shapes[id(parameter)]
+            if value.shape != shape:
+                raise UnsupportedError(
+                    f"{name!r} has the shape {tuple(shape)} in the engine, and cannot get "
+                    f"{tuple(value.shape)}. Resize it before wrap()."
+                )
+        _DATA.__set__(parameter, value)
+
+    nn.Parameter.data = property(_DATA.__get__, set_data)  # type: ignore[assignment]
+    yield
+    del nn.Parameter.data
 
 
 @eager
@@ -107,11 +183,12 @@ def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                 "Use optimizer = anyshard.prepare_optimizer(optimizer, model)."
             )
         session.gradients()
+        session.begin_step()
 
 
 def _names_by_identity(session: Session) -> dict[int, str]:
     """From the `id` of any tensor that stands for a parameter, to that parameter's name."""
     names = {id(shard.holder): name for name, shard in session.at_rest.items()}
-    for tensors in (session.originals, session.parameters):
-        names |= {id(tensor): name for name, tensor in tensors.items()}
+    for name in session.at_rest:
+        names |= {id(session.originals[name]): name, id(session.visible(name)): name}
     return names

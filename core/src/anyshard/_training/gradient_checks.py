@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -14,11 +14,11 @@ from anyshard._facade.session import Session
 from anyshard._training.loss_scale import LossScale
 
 
-def require_still_frozen(session: Session, frozen: Iterable[str]) -> None:
-    if thawed := [name for name in frozen if session.parameters[name].requires_grad]:
+def require_still_frozen(thawed: Collection[str]) -> None:
+    if thawed and torch.is_grad_enabled():
         raise UnsupportedError(
-            f"{listing(thawed)} did not require a gradient at wrap(), and the engine cannot "
-            "add it now. Wrap with it trainable, and freeze it afterwards until it is needed."
+            f"{listing(sorted(thawed))} did not require a gradient at wrap(), and the engine "
+            "cannot add it now. Wrap with it trainable, and freeze it until it is needed."
         )
 
 
@@ -31,22 +31,13 @@ def refuse_create_graph(session: Session) -> None:
         )
 
 
-def warn_of_hidden_gradients(session: Session, stepped: Collection[str]) -> None:
-    """For a backward pass after a step with no `zero_grad`, as after `p.grad = None`."""
-    if stepped and all(session.parameters[name].grad is None for name in stepped):
-        warnings.warn(
-            f"The last step's gradients are still there. {session.backend.name} keeps them "
-            "outside `p.grad`, so clear them with zero_grad() on the optimizer or a module.",
-            stacklevel=3,
-        )
-
-
 def explain_freed_weight(session: Session, error: RuntimeError) -> None:
     if session.backend.sharded and "storage of size 0" in str(error):
-        error.add_note(
-            "A freed weight was needed. Each unit must return every tensor of its own that "
-            "the loss uses, such as an auxiliary loss; or else put it in `ignore`."
-        )
+        raise UnsupportedError(
+            "Backward needed a weight that the engine had freed: a tensor left its unit where "
+            "anyshard cannot see it, as in a global list. Return it, or keep it on an attribute "
+            "of its module; or else put that module in `ignore`."
+        ) from error
 
 
 def refuse_use_during_backward(session: Session) -> None:
@@ -63,36 +54,6 @@ def require_scaled(scale: LossScale | None) -> None:
             "This fp16 model got gradients from an unscaled loss, and they may have "
             "underflowed. Call backward(loss) on its facade instead."
         )
-
-
-def refuse_bypassed_hooks(session: Session, bypassed: Iterable[str]) -> None:
-    """For the parameters whose gradient goes to a gathered tensor instead."""
-    for name in bypassed:
-        at_rest, original = session.parameters[name], session.originals[name]
-        if _has_user_hook(at_rest) or (original is not at_rest and _has_user_hook(original)):
-            raise UnsupportedError(
-                f"{name!r} has a gradient hook, which this backend never calls. "
-                "Remove it, or wrap with the parameter in `ignore`."
-            )
-
-
-def _has_user_hook(tensor: torch.Tensor) -> bool:
-    for hooks in filter(None, (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)):
-        for hook in hooks.values():
-            if not str(getattr(hook, "__module__", "")).startswith(f"{__package__}."):
-                return True
-    return False
-
-
-def assigned(session: Session) -> list[str]:
-    """The parameters with a `grad` that no backward gave them. Only whole ones can take it."""
-    names = [name for name in session.trainable() if session.parameters[name].grad is not None]
-    if split := [n for n in names if session.at_rest[n].data is not session.parameters[n]]:
-        raise UnsupportedError(
-            f"{listing(split, 4)} got a `grad` without a backward pass, and "
-            f"{session.backend.name} would not see it. Use ddp for gradients that you assign."
-        )
-    return names
 
 
 def report_no_gradients(session: Session) -> None:
@@ -130,4 +91,12 @@ def require_copies_alike(session: Session, gradients: Mapping[str, torch.Tensor]
             "changed. Give them the same batch and random numbers, with init(seed=...). A layer "
             "that runs on split heads, such as a query norm, needs a place in tensor_plan: "
             "SequenceParallel(sequence_dim=HEAD_DIMENSION, use_local_output=True)."
+        )
+
+
+def refuse_use_during_forward(session: Session, calls_open: int) -> None:
+    if calls_open and session.backend.sharded:
+        raise StateError(
+            f"{session.backend.name} cannot give `.grad` while forward is running. "
+            "Read it before or after the call."
         )

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Collection
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from anyshard._errors import ModuleFreedError, UnsupportedError
+from anyshard._errors import ModuleFreedError
 from anyshard._facade.session import Session
 from anyshard._plan.units import Unit
+from anyshard._proxies.gradients import ProxyGradients
+from anyshard._proxies.tensors import natively
+from anyshard._proxies.weights import Weights
 from anyshard._training import outputs
 from anyshard._training.loss_scale import LossScale
 from anyshard._training.plan import Plan
@@ -29,8 +34,8 @@ class OutputHooks:
         """Whether the running pass is the first after a forward outside `no_sync`. Some engines
         decide in forward whether to reduce, and so miss any other."""
 
-    def add(self, output: Any) -> tuple[Any, list[torch.Tensor]]:
-        """The output, and the tensors in it where backward will arrive."""
+    def add(self, output: Any, side: list[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
+        """The output, and the tensors in it or in `side` where backward may arrive."""
         tensors = differentiable_tensors(output) if torch.is_grad_enabled() else []
         # A parameter that is returned as it is has no place in the graph for an engine's hook.
         if returned := [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]:
@@ -38,14 +43,15 @@ class OutputHooks:
             tensors = [t for t in differentiable_tensors(output) if not isinstance(t, nn.Parameter)]
         # An in-place change of a view drops its hooks, but not those of its base.
         tensors = [t if t._base is None or t._base.is_leaf else t._base for t in tensors]
-        self.await_backward |= bool(tensors)
+        self.await_backward |= bool(tensors or side)
         reference, sharded, synced = weakref.ref(self), self._sharded, self._watcher.syncing
 
-        def reached(gradient: torch.Tensor) -> None:
+        def reached(engine_notices: bool, gradient: torch.Tensor) -> None:
             hooks = reference()
             if hooks is not None and not hooks._closed:
                 hooks._watcher._start()
-                hooks.engine_expects_pass = synced and hooks.await_backward
+                if engine_notices:
+                    hooks.engine_expects_pass = synced and hooks.await_backward
             elif sharded:
                 raise ModuleFreedError(
                     "Backward reached a sharded module that was closed or dropped. "
@@ -54,34 +60,62 @@ class OutputHooks:
 
         for tensor in tensors:
             if not tensor.is_leaf:
-                tensor.register_hook(reached)
-        return output, tensors
+                tensor.register_hook(partial(reached, True))
+        # An unsharded engine may wait for the gradients that the main output would have brought.
+        for tensor in side:
+            tensor.register_hook(partial(reached, sharded))
+        return output, tensors + side
 
     def close(self) -> None:
         self._closed = True
 
 
 class ParameterHooks:
-    """Hooks each trainable parameter, or the gathered tensor that stands for it in a forward."""
+    """Hooks each trainable parameter, or the gathered tensor that stands for it in a forward.
+
+    The user's own hooks are on the proxies, and are run from here.
+    """
 
     def __init__(
-        self, session: Session, plan: Plan, scale: LossScale, installed: ExitStack
+        self,
+        session: Session,
+        plan: Plan,
+        weights: Weights,
+        gradients: ProxyGradients,
+        scale: LossScale,
+        installed: ExitStack,
     ) -> None:
         self._session, self._watcher = weakref.proxy(session), plan.watcher
+        self._weights, self._gradients, self._parameters = weights, gradients, session.parameters
         self._scale, self._installed = scale, installed
         self._hooked: dict[str, torch.Tensor] = {}
-        self.bypassed: dict[str, None] = {}
-        """The parameters whose gradient goes to a gathered tensor, not to the one at rest."""
+        self._before: dict[str, Any] = {}
+        """By name, the proxy's live table of `register_hook`."""
+        self._after: dict[str, Any] = {}
+        """The same for `register_post_accumulate_grad_hook`."""
+        self._own_keys: set[int] = set()
         in_units = {name for unit in plan._units for name in unit.names}
         for name in session.trainable():
-            parameter, holder = session.parameters[name], session.at_rest[name].holder
-            if holder is not None:
+            if (holder := session.at_rest[name].holder) is not None:
                 scale.exempt(holder)
-            if name in in_units:
-                check = weakly(self._require_gathered, name)
-                installed.enter_context(parameter.register_hook(check))
-            else:
-                self._hook(name, parameter)
+            if name in weights.proxies:
+                self._hook_proxy(name, weights.proxies[name])
+            if name not in in_units or not session.backend.sharded:
+                self._hook(name, session.parameters[name])
+
+    def _hook_proxy(self, name: str, proxy: Any) -> None:
+        self._scale.exempt(proxy)
+        with natively():
+            proxy.register_hook(lambda gradient: None).remove()
+            handle = proxy.register_post_accumulate_grad_hook(weakly(self._used_outside, name))
+            self._before[name], self._after[name] = (
+                proxy._backward_hooks,
+                proxy._post_accumulate_grad_hooks,
+            )
+        self._own_keys.add(self._installed.enter_context(handle).id)
+
+    def _used_outside(self, name: str, proxy: torch.Tensor) -> None:
+        self._gradients.take_from_leaf(name, self._scale.applied or 1.0)
 
     def add_gathered(self, unit: Unit) -> None:
         """Called as the unit's forward begins, since its tensors may be new each time."""
@@ -92,27 +126,37 @@ class ParameterHooks:
                 self._hook(name, tensor)
 
     def _hook(self, name: str, tensor: Any) -> None:
-        parameter = self._session.parameters[name]
+        parameter = self._parameters[name]
         if tensor is not parameter:
-            self.bypassed[name] = None
+            self._weights.bypassed[name] = None
         if tensor.is_leaf:
             self._hooked[name] = tensor
+            if name in self._before:
+                self._installed.enter_context(tensor.register_hook(weakly(self._run_before, name)))
             self._installed.enter_context(self._watcher._watch_leaf(name, tensor))
             self._scale.exempt(tensor)
         elif parameter.requires_grad:
-            self._watcher._watch_view(name, tensor)
+            self._watcher._watch_view(name, tensor, weakly(self._run_before, name))
         else:
             # A frozen view of a trainable flat parameter.
             tensor.register_hook(lambda gradient: None if gradient is None else gradient * 0)
 
-    def _require_gathered(self, name: str, gradient: torch.Tensor | None) -> None:
-        session = self._session
-        session.require_not_summoned("Backward")
-        gathered = self._hooked.get(name) is session.parameters[name]
-        if gradient is not None and not (
-            gathered and gradient.shape == session.at_rest[name].shape
-        ):
-            raise UnsupportedError(
-                f"The loss uses {name!r} outside its unit's forward, where it is only a shard. "
-                "Compute that term in that forward, or wrap with the parameter in `ignore`."
-            )
+    def _run_before(self, name: str, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        hooks = self._before.get(name)
+        if gradient is not None and not self._parameters[name].requires_grad:
+            # It was frozen since forward, which the gathered tensor does not know.
+            return torch.zeros_like(gradient)
+        if not hooks or gradient is None:
+            return None
+        result = gradient.to(self._weights.sources[name].dtype)
+        for hook in list(hooks.values()):
+            result = result if (changed := hook(result)) is None else changed
+        return result.to(gradient.dtype)
+
+    def run_after(self, names: Collection[str]) -> None:
+        """Only when the pass has ended does an engine have the gradient that these hooks expect."""
+        for name, hooks in self._after.items():
+            if len(hooks) > 1 and name in names:
+                for key, hook in list(hooks.items()):
+                    if key not in self._own_keys:
+                        hook(self._weights.proxies[name])

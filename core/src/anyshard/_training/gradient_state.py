@@ -18,8 +18,6 @@ class State(Enum):
     """They are averaged, and ready to clip and step."""
     ASSIGNED = auto()
     """The user set `p.grad` without a backward pass, and those are averaged."""
-    STEPPED = auto()
-    """An optimizer has used them, and nothing has cleared them yet."""
     FAILED = auto()
     """A backward pass raised midway. No event leads out of here."""
 
@@ -34,7 +32,6 @@ class Event(Enum):
     ASSIGN = auto()
     REDUCE = auto()
     STEP = auto()
-    ZERO_SOME = auto()
     ZERO_ALL = auto()
 
 
@@ -52,10 +49,8 @@ TRANSITIONS: list[tuple[Event, set[State], State | None]] = [
     (Event.BACKWARD_FAILS, {State.ACCUMULATING}, State.FAILED),
     (Event.ASSIGN, {State.EMPTY}, State.ASSIGNED),
     (Event.REDUCE, {State.DEFERRED, State.PARTLY_REDUCED}, State.REDUCED),
-    (Event.STEP, {State.REDUCED}, State.STEPPED),
     # The next ones will be assigned too, with no backward pass to tell of it.
     (Event.STEP, {State.ASSIGNED}, State.EMPTY),
-    (Event.ZERO_SOME, {State.STEPPED}, State.REDUCED),
     (Event.ZERO_ALL, _BETWEEN_PASSES, State.EMPTY),
 ]
 _NEXT = {(event, state): target for event, states, target in TRANSITIONS for state in states}

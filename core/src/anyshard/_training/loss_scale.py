@@ -43,6 +43,8 @@ class LossScale:
         self.clean_steps = 0
         self.applied: float | None = None
         """The factor on the backward pass that is running, if it is a scaled one."""
+        self._verdict: bool | None = None
+        """Whether a step since the last backward pass met an overflow. None before any has run."""
         self._exempt: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
     def exempt(self, leaf: torch.Tensor) -> None:
@@ -50,6 +52,10 @@ class LossScale:
         self._exempt[id(leaf)] = leaf
 
     def update(self, overflowed: bool) -> None:
+        """Several optimizers may step on one backward pass, which counts once."""
+        if self._verdict or (self._verdict is not None and not overflowed):
+            return
+        self._verdict = overflowed
         self.clean_steps = 0 if overflowed else self.clean_steps + 1
         if overflowed:
             self.value = max(self.value / 2, 2.0**-14)
@@ -59,13 +65,16 @@ class LossScale:
     @contextmanager
     def scaled(self, loss: torch.Tensor) -> Iterator[torch.Tensor]:
         """Yield the loss to run backward on. Leaves of no wrapped module get true gradients."""
-        self.applied = self.value
+        self.applied, self._verdict = self.value, None
         try:
             with ExitStack() as undo:
                 self._unscale_plain_leaves([loss], set(), undo)
                 yield loss.float() * self.value
         finally:
             self.applied = None
+
+    def _unscaled(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        return None if gradient is None else gradient / self.value
 
     def _unscale_plain_leaves(self, roots: list[Any], hooked: set[Any], undo: ExitStack) -> None:
         def recompute(function: Callable[..., Any], *inputs: Any) -> Any:
@@ -81,7 +90,7 @@ class LossScale:
             if hasattr(node, "variable"):
                 if id(node.variable) not in self._exempt and node not in hooked:
                     hooked.add(node)
-                    undo.enter_context(node.variable.register_hook(lambda g: g / self.value))
+                    undo.enter_context(node.variable.register_hook(self._unscaled))
             elif hasattr(node, "run_function"):
                 # A reentrant checkpoint: its leaves appear only when backward recomputes it.
                 undo.callback(setattr, node, "run_function", node.run_function)

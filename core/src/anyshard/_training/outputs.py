@@ -9,17 +9,25 @@ from typing import Any
 import torch
 from torch import nn
 
+from anyshard._shards.layouts import memory_address
+
 
 class _Alias(torch.autograd.Function):
     """The same memory and version counter, but no view as far as autograd knows."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, tensor: torch.Tensor, anchor: torch.Tensor | None) -> torch.Tensor:
         return tensor.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
-        return gradient
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None
+
+
+def in_graph(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values, which now need a gradient, though it goes nowhere."""
+    anchor = torch.empty(0, device=tensor.device, requires_grad=True)
+    return _Alias.apply(tensor, anchor)  # type: ignore[no-untyped-call,no-any-return]
 
 
 def without_views(output: Any) -> Any:
@@ -27,26 +35,17 @@ def without_views(output: Any) -> Any:
     if type(output) in (tuple, list):
         return type(output)(map(without_views, output))
     is_view = type(output) is torch.Tensor and output.requires_grad and output._base is not None
-    return _Alias.apply(output) if is_view else output  # type: ignore[no-untyped-call]
+    return _Alias.apply(output, None) if is_view else output  # type: ignore[no-untyped-call]
 
 
 def apart_from(weights: Iterable[torch.Tensor], output: Any) -> Any:
     """`output`, with a copy in place of each tensor that shares a gathered weight's memory."""
-    return _copied(output, set(map(_memory, weights)) - {0}, depth=4)
-
-
-def _memory(tensor: torch.Tensor) -> int:
-    plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
-    try:
-        return tensor.untyped_storage().data_ptr() if plain else 0
-    except RuntimeError:
-        # Under vmap and the like, a tensor has no storage.
-        return 0
+    return _copied(output, set(map(memory_address, weights)) - {0}, depth=4)
 
 
 def _copied(value: Any, freed: Container[int], depth: int) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.clone() if _memory(value) in freed else value
+        return value.clone() if memory_address(value) in freed else value
     if not depth or isinstance(value, type | nn.Module):
         return value
     if isinstance(value, list | tuple):

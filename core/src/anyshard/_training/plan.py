@@ -16,6 +16,8 @@ from anyshard._plan import units
 from anyshard._plan.config import WrapConfig
 from anyshard._plan.planning import StaticPlan
 from anyshard._plan.units import Unit
+from anyshard._shards import quantized
+from anyshard._shards.layouts import dense_strides, laid_out, set_data
 from anyshard._shards.names import ModelMap
 from anyshard._training.watcher import BackwardWatcher
 
@@ -31,7 +33,7 @@ class Plan:
     mesh: DeviceMesh
     """The same ranks: "replicate" if above 1, "shard", and "tensor" if there is a tensor plan."""
     ignored: frozenset[str]
-    """Parameters that the user wants unsharded."""
+    """Parameters that the user wants unsharded, and quantized ones."""
     watcher: BackwardWatcher = attrs.field(factory=BackwardWatcher)
     _static: StaticPlan
     _entry: nn.Module
@@ -69,15 +71,18 @@ class Plan:
         Collective. A sharding backend calls it unit by unit, so that no device holds the whole
         model. For other backends the core has done it, unless they say `places_parameters`.
         """
-        loaded = []
+        loaded: list[torch.Tensor] = []
         for name in [name for name in names if name not in self._placed]:
             parameter, dtype = self.model.parameter(name), self.master_dtype(name)
-            if parameter.is_meta:
-                blank = torch.zeros(parameter.shape, dtype=dtype, device=self.device)
-                torch.utils.swap_tensors(parameter, nn.Parameter(blank, parameter.requires_grad))
+            if quantized.is_quantized(parameter):
+                quantized.move(self.model.slots[name][0], self.device)
+                loaded += quantized.parts(self.model.slots[name][0]).values()
+            elif parameter.is_meta:
+                set_data(parameter, torch.zeros_like(parameter, dtype=dtype, device=self.device))
             else:
                 parameter.grad = None
-                parameter.data = parameter.data.to(self.device, dtype).contiguous()
+                moved = parameter.data.to(self.device, dtype)
+                parameter.data = laid_out(moved, dense_strides(moved))
                 loaded.append(parameter)
             self._placed.add(name)
         self.peers.broadcast(loaded)

@@ -3,39 +3,29 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from anyshard._patching import replaced, shadowed
-from anyshard._training.watcher import in_backward
-
-# The buffers that norm layers and spectral norm move in every forward.
-_STATISTICS = {
-    "running_mean",
-    "running_var",
-    "num_batches_tracked",
-    "_u",
-    "_v",
-    "weight_u",
-    "weight_v",
-}
+from anyshard._patching import shadowed
+from anyshard._training import libraries
+from anyshard._training.replay import Replay
 
 Context = Callable[[], AbstractContextManager[Any]]
 
 
-def apply(
-    module: nn.Module, device: torch.device, context: Context
-) -> AbstractContextManager[None]:
+@contextmanager
+def apply(module: nn.Module, device: torch.device, context: Context) -> Iterator[Replay]:
     """Recompute the module's forward during backward, inside what `context` gives in forward."""
-    own = vars(module).get("forward")
-    return shadowed(
-        module, "forward", functools.partial(_checkpointed, module, own, device, context)
-    )
+    own, replay = vars(module).get("forward"), Replay(module)
+    with shadowed(
+        module, "forward", functools.partial(_checkpointed, module, own, device, context, replay)
+    ):
+        yield replay
 
 
 def _checkpointed(
@@ -43,48 +33,34 @@ def _checkpointed(
     own: Any,
     device: torch.device,
     context: Context,
+    replay: Replay,
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
     forward = own or functools.partial(type(module).forward, module)
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
     # Transformers' layers append to their key-value cache, which must not happen twice.
     # An empty one is left out; a filled one is needed, so then nothing is recomputed.
-    caches = filter(_is_cache, (*args, *kwargs.values()))
-    if not (module.training and torch.is_grad_enabled()) or any(c.get_seq_length() for c in caches):
+    caches = [value for value in (*args, *kwargs.values()) if libraries.is_key_value_cache(value)]
+    if any(cache.get_seq_length(replay.layer_index) for cache in caches):
         return forward(*args, **kwargs)
-    args = tuple(None if _is_cache(value) else value for value in args)
-    kwargs = {name: None if _is_cache(value) else value for name, value in kwargs.items()}
-    if not torch.compiler.is_compiling():
-        forward = _from_the_same_buffers(module, forward)
+    compiling = torch.compiler.is_compiling()
+    # In evaluation mode the caller may go on from the cache, so there the first run fills it.
+    if module.training or compiling:
+        args, kwargs = libraries.without_caches(args, kwargs)
+    if compiling:
+        # Compiled code makes a Python side effect once, in the first run, and that is what we want.
+        allowing_side_effects = (
+            torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+        )
+        run: Callable[..., Any] = functools.partial(allowing_side_effects, forward, **kwargs)
+    else:
+        run = replay.of(forward, args, kwargs)
     extra: Any = (
         {} if context is nullcontext else {"context_fn": lambda: (nullcontext(), context())}
     )
     # torch keeps the random state only of devices that it finds among the positional arguments.
     marker = torch.empty(0, device=device)
-    return checkpoint(
-        lambda _, *given: forward(*given, **kwargs), marker, *args, use_reentrant=False, **extra
-    )
-
-
-def _from_the_same_buffers(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-    """Running statistics must move once, and the second run must see what the first saw."""
-    before = [
-        (inner._buffers, name, buffer.clone())
-        for inner in module.modules()
-        for name, buffer in inner._buffers.items()
-        if buffer is not None and name in _STATISTICS
-    ]
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            for table, name, value in before if in_backward() else ():
-                stack.enter_context(replaced(table, name, value.clone()))
-            return forward(*args, **kwargs)
-
-    return run
-
-
-def _is_cache(value: Any) -> bool:
-    kinds = ((kind.__module__, kind.__name__) for kind in type(value).__mro__)
-    return ("transformers.cache_utils", "Cache") in kinds
+    return checkpoint(lambda _, *given: run(*given), marker, *args, use_reentrant=False, **extra)

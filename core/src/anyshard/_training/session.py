@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import cast
 
 import torch
 from torch import nn
@@ -14,14 +14,23 @@ from anyshard._errors import StateError
 from anyshard._facade.session import Session, StepState
 from anyshard._patching import shadowed
 from anyshard._plugins.declarations import Backend
-from anyshard._training import gradient_checks, loss_scale, outputs
+from anyshard._proxies.gradients import ProxyGradients
+from anyshard._proxies.handover import Handover
+from anyshard._proxies.weights import Weights
+from anyshard._shards import quantized
+from anyshard._training import gradient_checks, libraries, loss_scale
+from anyshard._training.direct_calls import DirectCalls
+from anyshard._training.forward_pass import ForwardPass
 from anyshard._training.gradient_hooks import OutputHooks, ParameterHooks
 from anyshard._training.gradient_state import Event, GradientState, State
+from anyshard._training.lockstep import Lockstep
 from anyshard._training.loss_scale import LossScale
-from anyshard._training.lost_edits import LostEdits
 from anyshard._training.plan import Plan
-from anyshard._training.used_parameters import UnitOrder, UsedParameters
+from anyshard._training.step_sync import StepSync
+from anyshard._training.uncovering import UncoveringHooks
+from anyshard._training.used_parameters import UsedParameters
 from anyshard._training.watcher import in_backward, weakly
+from anyshard._training.whole_parameters import WholeParameters
 from anyshard.hookspecs import BackendHooks
 
 # Two, because a new LoRA matrix gets its first gradient in the second.
@@ -40,37 +49,83 @@ class TrainingSession(Session):
         *,
         all_stages: Peers,
         world_scale: LossScale,
-        originals: Mapping[str, nn.Parameter],
+        handover: Handover,
     ) -> None:
         super().__init__(backend, hooks, engine, plan.peers, StepState())
         self.model, self.device, self.all_stages = plan.model, plan.device, all_stages
-        self.config, self.units, self.originals = plan.config, plan._units, originals
+        self.config, self.originals = plan.config, handover.originals
+        self.batch_ranks = Peers()
+        """Those that share BatchNorm's statistics."""
         self.installed = ExitStack()
         """Undoes all that was done to the user's modules and to torch for this model."""
-        self.calls_open = 0
         self._plan, self._watcher, self._world_scale = plan, plan.watcher, world_scale
-        plan.place(self.unmanaged)
+        self._take_parameters(handover)
         if plan.config.precision.compute == torch.float16:
             loss_scale.attach(self, world_scale)
-        self._trainable = {name: None for name, p in self.parameters.items() if p.requires_grad}
-        self._frozen = [name for name in self.parameters if name not in self._trainable]
-        self._unit_of = {name: i for i, unit in enumerate(self.units) for name in unit.names}
+        self._unit_of = {name: i for i, unit in enumerate(plan._units) for name in unit.names}
 
         self._state = GradientState()
-        self._used, self._unit_order = UsedParameters(), UnitOrder()
         self._views: dict[str, torch.Tensor] | None = None
         """The averaged gradients, from when the engine gives them until they next change."""
         self._gradient_scale = 1.0
         """The loss scale that the gradients carry."""
-        self._steps = 0
-        self._edits = LostEdits(self)
+        self._steps, self._announced = 0, False
+        self._pass = ExitStack()
+        """Open while a backward pass runs."""
+        self.direct_calls, self.lockstep = DirectCalls(), Lockstep(self.peers)
+        self._sync = StepSync(self.model, self.peers)
+        self._used = UsedParameters(self._trainable, self.peers, self.lockstep.store)
+        whole = {n: self.parameters[n] for n in self._trainable if n not in self.weights.proxies}
+        self._whole = WholeParameters(whole, self._used, weakly(self._finish_whole_gradients))
+        self._proxy_gradients = ProxyGradients(self.weights, self._used, weakly(self._from_engine))
+        self.weights.gradients = self._proxy_gradients
         self._outputs = OutputHooks(plan.watcher, sharded=backend.sharded)
-        self._parameter_hooks = ParameterHooks(self, plan, world_scale, self.installed)
-        self.installed.callback(self._outputs.close)
+        self._parameter_hooks = ParameterHooks(
+            self, plan, self.weights, self._proxy_gradients, world_scale, self.installed
+        )
+        self.forward = ForwardPass(
+            self,
+            plan,
+            self.weights,
+            self.lockstep,
+            self._sync,
+            self._outputs,
+            self._parameter_hooks,
+        )
+        for undo in (self._outputs.close, self.direct_calls.close, self.forward.hooks.close):
+            self.installed.callback(undo)
         # A backend's own listeners may refuse the pass too, so it begins only after them.
         plan.watcher.on_start.insert(0, weakly(self._before_backward))
-        plan.watcher.on_start.append(weakly(self._state.advance, Event.BACKWARD_BEGINS))
+        plan.watcher.on_start.append(weakly(self._begin_backward))
+        plan.watcher.on_gradient.insert(0, weakly(self._announce_backward))
         plan.watcher.on_end.append(weakly(self._after_backward))
+
+    def _take_parameters(self, handover: Handover) -> None:
+        """From here on `parameters` has the engine's objects, and the modules have proxies."""
+        managed = {shard.name for shard in self.managed}
+        unmanaged = [name for name in self.model.slots if name not in managed]
+        self._plan.place(unmanaged)
+        handover.take_back(unmanaged)
+        self.parameters |= {n: p for n, p in handover.copies.items() if self._is_original(n)}
+        self._trainable = {name: None for name, p in self.parameters.items() if p.requires_grad}
+        self.quantized = {
+            n for n in self._plan.ignored if quantized.is_quantized(self.parameters[n])
+        }
+        units = self._plan._units if self.backend.sharded else []
+        self.weights = Weights(self, handover, [unit.names for unit in units])
+        frozen = self.parameters.keys() - self._trainable.keys() - self.weights.proxies.keys()
+        self._frozen = {name: self.parameters[name] for name in frozen}
+        if self.weights.proxies:
+            self.hooks = cast(BackendHooks, UncoveringHooks(self.hooks, self.weights.slots))
+
+    def _is_original(self, name: str) -> bool:
+        return self.parameters[name] is self.originals[name]
+
+    def visible(self, name: str) -> torch.Tensor:
+        return self.weights.proxies.get(name, self.parameters[name])
+
+    def parts(self, name: str) -> Mapping[str, torch.Tensor]:
+        return quantized.parts(self.model.slots[name][0]) if name in self.quantized else {}
 
     def trainable(self) -> Collection[str]:
         return self._trainable
@@ -78,43 +133,54 @@ class TrainingSession(Session):
     def compute_dtype(self, name: str) -> torch.dtype | None:
         return self._plan.compute_dtype(name)
 
-    def weights_written(self) -> None:
-        self._edits.accept()
-
-    def require_no_lost_edits(self) -> None:
-        if self.step_state.summoned is None:
-            self._edits.refuse()
+    def announced(self, phase: str) -> AbstractContextManager[object]:
+        self.lockstep.announce(phase)
+        return self.lockstep.explaining()
 
     # Forward
 
-    def begin_call(self) -> None:
-        gradient_checks.require_still_frozen(self, self._frozen)
+    @contextmanager
+    def call(self, what: str, arguments: object) -> Iterator[None]:
+        thawed = self.weights.thawed | {n for n, p in self._frozen.items() if p.requires_grad}
+        gradient_checks.require_still_frozen(thawed)
         self._require_no_failed_pass()
-        self._edits.refuse()
-        self.calls_open += 1
-
-    def enter_unit(self, index: int) -> None:
-        if not in_backward():
-            self._unit_order.add(index)
-        if torch.is_grad_enabled():
-            self._parameter_hooks.add_gathered(self.units[index])
-
-    def leave_unit(self, index: int, output: Any) -> Any:
-        """The output, safe to use once the engine has freed the unit's weights."""
-        weights = (self.model.parameter(name) for name in self.units[index].names)
-        return outputs.apart_from(weights, output)
-
-    def leave_model(self, output: Any) -> tuple[Any, list[torch.Tensor]]:
-        """The output, and the tensors in it where backward will arrive."""
-        if self.backend.sharded and self.step_state.summoned is None:
-            output = self.leave_unit(-1, output)
-        return self._outputs.add(output)
-
-    def end_call(self) -> None:
-        self.calls_open -= 1
-        backward_may_follow = torch.is_grad_enabled() and self._outputs.await_backward
-        if self.backend.sharded and not (backward_may_follow or self.calls_open or in_backward()):
+        self._publish_edits()
+        if self.weights.freezing_changed and not (self.forward.calls_open or in_backward()):
+            # A unit that is still gathered would keep its old `requires_grad`.
+            self.weights.freezing_changed = False
             self.hooks.reshard(engine=self.engine)
+        self._whole.pending.lift()
+        try:
+            with (
+                self._idle_if_frozen(),
+                self.direct_calls.suspended(),
+                self.forward.call(what, arguments),
+            ):
+                yield
+            self._publish_edits()
+        finally:
+            if not (self.forward.calls_open or in_backward()):
+                backward_may_follow = torch.is_grad_enabled() and self._outputs.await_backward
+                if self.backend.sharded and not backward_may_follow:
+                    self.hooks.reshard(engine=self.engine)
+                self._guard_whole_gradients()
+
+    def _idle_if_frozen(self) -> AbstractContextManager[object]:
+        """An engine that prepares its reduction in forward would wait for gradients in vain."""
+        is_busy = self.forward.trains or self.forward.calls_open
+        if is_busy or self.backend.sharded or not self._watcher.syncing:
+            return nullcontext()
+        return self.hooks.no_sync(engine=self.engine)
+
+    def _publish_edits(self) -> None:
+        if self.weights.unpublished and not (self.forward.calls_open or in_backward()):
+            self.lockstep.announce("the first forward after an edit of the weights")
+            with super().writing("An edit", self._take_unpublished()):
+                pass
+
+    def _take_unpublished(self) -> set[str]:
+        names, self.weights.unpublished = set(self.weights.unpublished), {}
+        return names
 
     # Backward
 
@@ -127,7 +193,8 @@ class TrainingSession(Session):
         self._require_no_failed_pass()
         scale = loss_scale.of_session(self)
         try:
-            with scale.scaled(loss) if scale else nullcontext(loss) as scaled:
+            scaling = scale.scaled(loss) if scale else nullcontext(loss)
+            with scaling as scaled, self.lockstep.explaining():
                 super().backward(scaled)
         except RuntimeError as error:
             gradient_checks.explain_freed_weight(self, error)
@@ -136,27 +203,50 @@ class TrainingSession(Session):
     def _before_backward(self) -> None:
         self.require_not_summoned("Backward")
         gradient_checks.refuse_create_graph(self)
-        if self._state.current is State.STEPPED:
-            gradient_checks.warn_of_hidden_gradients(self, self._used.names)
+        self._note_assignments()
         self._rescale(self._world_scale.applied or 1.0)
-        self._outputs.engine_expects_pass = False
+        self._outputs.engine_expects_pass = self._announced = False
+        if self.backend.sharded or self.config.dynamic:
+            self._announce_backward()
+
+    def _begin_backward(self) -> None:
+        self._state.advance(Event.BACKWARD_BEGINS)
+        self._pass.enter_context(self.direct_calls.suspended())
+        # The hook of the last unit's output may have run before that of the model's.
+        self._pass.enter_context(self.weights.slots.uncovered(engine_wrote=self.backend.sharded))
+
+    def _announce_backward(self, name: str = "") -> None:
+        """An unsharded engine communicates only in a syncing pass that gives it a gradient."""
+        if not self._announced:
+            self._announced, syncing = True, self._watcher.syncing
+            if syncing or self.backend.sharded:
+                self.lockstep.announce("backward" if syncing else "backward under no_sync")
 
     def _after_backward(self) -> None:
+        self._pass.close()
+        if not self.forward.calls_open:
+            # A recomputed forward stops as soon as it has what backward needs.
+            self.weights.slots.leave_all()
         reached = self._watcher.reached
         # With `dynamic`, another rank may have reached what this one did not.
         if not (reached or self.config.dynamic):
             self._state.advance(Event.BACKWARD_ADDS_NOTHING)
+            self._guard_whole_gradients()
             return
         self._state.advance(self._how_backward_ended())
-        self._used.add(reached)
+        # Autograd calls the hooks of a parameter that was frozen since forward, but adds nothing.
+        self._used.add(name for name in reached if self.parameters[name].requires_grad)
+        self._proxy_gradients.changes += 1
         self._views, self._outputs.await_backward = None, False
-        if self.units and not self.config.dynamic:
-            self._unit_order.add(frozenset(self._unit_of[n] for n in reached if n in self._unit_of))
+        if self._unit_of and not self.config.dynamic:
+            self._sync.units.add(frozenset(self._unit_of[n] for n in reached if n in self._unit_of))
         if self._watcher.syncing:
             trainable = [p for name, p in self.unmanaged.items() if name in self._trainable]
             self.peers.average_gradients(trainable, self.config.precision.reduce)
-            gradient_checks.refuse_bypassed_hooks(self, self._parameter_hooks.bypassed)
+            self._note_reduction()
+        self._guard_whole_gradients()
         gradient_checks.require_scaled(loss_scale.of_session(self))
+        self._parameter_hooks.run_after(reached)
 
     def _how_backward_ended(self) -> Event:
         if not self._watcher.syncing:
@@ -168,6 +258,7 @@ class TrainingSession(Session):
 
     def _require_no_failed_pass(self) -> None:
         if self._state.current is State.ACCUMULATING and not in_backward():
+            self._pass.close()
             if self.backend.communicates:
                 self._state.advance(Event.BACKWARD_FAILS)
             else:
@@ -180,7 +271,7 @@ class TrainingSession(Session):
                 "there. The weights are whole: save them, then wrap a new model and load."
             )
 
-    # Clip and step
+    # Gradients
 
     def gradients(self) -> Mapping[str, torch.Tensor]:
         self.require_not_summoned("Reading gradients")
@@ -188,10 +279,23 @@ class TrainingSession(Session):
         if self._state.current is State.ACCUMULATING:
             gradient_checks.refuse_use_during_backward(self)
             return self.reduce(deferred=False, unmanaged_too=False)
-        if self._state.current is State.EMPTY and (assigned := gradient_checks.assigned(self)):
+        self._note_assignments()
+        if self._state.current is State.EMPTY and self._whole.has_gradients():
+            self.lockstep.announce("the averaging of assigned gradients")
             self._views = self.reduce(deferred=True, unmanaged_too=True)
-            self._used.add(assigned)
             self._state.advance(Event.ASSIGN)
+        # The caller may scale them.
+        self._proxy_gradients.changes += 1
+        pieces = self._proxy_gradients.pieces()
+        self._whole.pending.lift()
+        pieces = self._whole.as_they_are_now(pieces)
+        self._guard_whole_gradients()
+        return pieces
+
+    def _from_engine(self) -> Mapping[str, torch.Tensor]:
+        self._require_no_failed_pass()
+        if self._state.current is State.ACCUMULATING:
+            return self.gradients()
         self._rescale(1.0)
         return self._reduced()
 
@@ -200,45 +304,122 @@ class TrainingSession(Session):
         if state is State.EMPTY:
             return {}
         if self._views is None:
-            self._views = self.reduce(
-                deferred=state in (State.DEFERRED, State.PARTLY_REDUCED),
-                unmanaged_too=state is State.DEFERRED,
-            )
+            gradient_checks.refuse_use_during_forward(self, self.forward.calls_open)
+            deferred = state in (State.DEFERRED, State.PARTLY_REDUCED)
+            if deferred:
+                self.lockstep.announce("the averaging of gradients for a clip, a step or `.grad`")
+            self._whole.pending.lift()
+            with self.lockstep.explaining(), self._whole.thawed() if deferred else nullcontext():
+                self._views = self.reduce(deferred=deferred, unmanaged_too=state is State.DEFERRED)
             self._state.advance(Event.REDUCE)
+            if state is State.DEFERRED:
+                self._note_reduction()
+            self._guard_whole_gradients()
         return self._views
 
     def _rescale(self, scale: float) -> None:
         if scale != self._gradient_scale and (gradients := self._reduced()):
             with torch.no_grad():
                 torch._foreach_mul_(list(gradients.values()), scale / self._gradient_scale)
-        self._gradient_scale = scale
+            self._whole.pending.lift()
+        changed, self._gradient_scale = scale != self._gradient_scale, scale
+        if changed and scale == 1:
+            self._guard_whole_gradients()
+
+    def _note_reduction(self) -> None:
+        self._used.post()
+        self._whole.note_reduction()
+
+    def _note_assignments(self) -> None:
+        self._whole.pending.lift()
+        self._whole.note_assignments()
+
+    def _guard_whole_gradients(self) -> None:
+        state = self._state.current
+        is_deferred = state is State.DEFERRED and self.peers.size > 1
+        if state is not State.EMPTY:
+            is_pending = is_deferred or self._gradient_scale != 1
+            self._whole.pending.guard(self._whole.parameters if is_pending else self._whole.filled)
+
+    def _finish_whole_gradients(self) -> bool:
+        """Inside `no_sync`, `.grad` is this rank's own."""
+        is_pending = self._state.current is State.DEFERRED or self._gradient_scale != 1
+        if is_pending and self._watcher.syncing:
+            self._from_engine()
+        return self._watcher.syncing
+
+    # Step
 
     def begin_step(self) -> Collection[str]:
         if self._state.current is State.ACCUMULATING:
             return self._used.names | self._watcher.reached
         missed = self._state.current is State.EMPTY and self._outputs.await_backward
-        if missed and self._parameter_hooks.bypassed:
+        if missed and self.weights.bypassed and not self._used.names:
             gradient_checks.report_no_gradients(self)
         if self.peers.size > 1 and not self._used.synced:
-            self._used.sync(self, self._unit_order)
+            self.lockstep.announce_step()
+            with self.lockstep.explaining():
+                self._sync.run(self, self._used)
             if self.config.tensor_plan and self._steps < _STEPS_TO_CHECK:
                 gradient_checks.require_copies_alike(self, self.gradients())
         self._steps += 1
+        self.weights.written()
+        self._whole.drop_unused()
         self._state.advance(Event.STEP)
         return self._used.names
 
+    @contextmanager
+    def writing(self, call: str, names: Collection[str]) -> Iterator[None]:
+        self.require_not_summoned(call)
+        if self.weights.unpublished:
+            names = self._take_unpublished().union(names)
+        self.weights.written()
+        with super().writing(call, names):
+            yield
+
     def zero_grad(self, names: Collection[str], set_to_none: bool) -> None:
+        self.require_not_summoned("zero_grad")
         self._require_no_failed_pass()
-        super().zero_grad(names, set_to_none)
-        self._state.advance(Event.ZERO_SOME)
+        self._sync.batches.add(0)
         if set_to_none:
-            self._used.names.difference_update(names)
+            self._proxy_gradients.forget(names)
+        self._whole.pending.lift()
+        super().zero_grad(names, set_to_none)
+        if set_to_none:
+            self._used.discard(names)
+            self._whole.filled.difference_update(names)
             self._views = None
+        self._whole.pending.lift()
+        self._guard_whole_gradients()
 
     def drop_all_gradients(self) -> None:
         super().drop_all_gradients()
         self._state.advance(Event.ZERO_ALL)
+        self._gradient_scale = 1.0
+
+    # Summon and close
+
+    @contextmanager
+    def summoning(self, writeback: bool) -> Iterator[None]:
+        self._whole.pending.lift()
+        with ExitStack() as stack:
+            stack.enter_context(self.direct_calls.suspended())
+            if self.step_state.summoned is None:
+                stack.callback(self._guard_whole_gradients)
+            if writeback:
+                stack.callback(self.weights.written)
+            else:
+                stack.enter_context(libraries.discarding_merges(self.model, self.quantized))
+            yield
+
+    def made_whole(self, name: str, whole: torch.Tensor) -> AbstractContextManager[object] | None:
+        return self.weights.made_whole(name, whole)
 
     def close(self) -> None:
+        self._whole.pending.lift()
+        self._pass.close()
         with self.installed:
-            super().close()
+            try:
+                super().close()
+            finally:
+                self.weights.close()

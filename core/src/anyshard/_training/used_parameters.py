@@ -1,55 +1,71 @@
-"""The one collective that a step adds: which parameters were used, and which units ran."""
+"""Which parameters have a gradient on some rank. Engines fill in zeros for the others."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import Any
 
-import torch
-import torch.distributed as dist
-
+from anyshard._distributed import collective_check
+from anyshard._distributed.peers import Peers
 from anyshard._errors import CollectiveError
-from anyshard._facade.session import Session
 
-
-class UnitOrder:
-    """A hash of the units that ran. Ranks that differ in it have mixed up their shards."""
-
-    def __init__(self) -> None:
-        self._hash = 0
-
-    def add(self, ran: int | frozenset[int]) -> None:
-        """The index of a unit that begins its forward, or those that a backward pass reached."""
-        self._hash = hash((self._hash, ran))
-
-    def take(self) -> int:
-        """Small enough to be negated in an int64. The hash then starts again."""
-        value, self._hash = self._hash >> 2, 0
-        return value
+_COUNT_BYTES = 8
 
 
 class UsedParameters:
-    """Engines fill in zeros for an unused parameter, which torch would not step at all."""
-
-    def __init__(self) -> None:
+    def __init__(self, trainable: Collection[str], peers: Peers, store: Any) -> None:
         self.names: set[str] = set()
         """Those that got a gradient since `zero_grad`: on this rank, or after `sync` on any."""
         self.synced = True
+        self._trainable, self._peers, self._store = trainable, peers, store
+        self._reductions = 0
+        self._unheard: set[str] = set()
+        """Those that only the other ranks' posts can tell of."""
 
     def add(self, names: Iterable[str]) -> None:
         self.names.update(names)
         self.synced = False
 
-    def sync(self, session: Session, unit_order: UnitOrder) -> None:
-        """Collective. One all-reduce of a small host tensor, which also compares the unit order."""
-        trainable, order = session.trainable(), unit_order.take()
-        flags = [name in self.names for name in trainable]
-        sent = torch.tensor([order, -order, *flags], device="cpu")
-        highest, negated_lowest, *flags = session.peers.all_reduce(sent, dist.ReduceOp.MAX).tolist()
-        if highest != -negated_lowest:
+    def discard(self, names: Iterable[str]) -> None:
+        names = set(names)
+        self.names -= names
+        self._unheard -= names
+
+    def flags(self) -> list[bool]:
+        return [name in self.names for name in self._trainable]
+
+    def sync(self, flags: Iterable[int]) -> None:
+        """Take the flags of all ranks, joined by "or"."""
+        self.names = {name for name, used in zip(self._trainable, flags, strict=True) if used}
+        self.synced, self._unheard = True, set()
+
+    def post(self) -> None:
+        """After each reduction. Any one rank can then tell `p.grad is None` without the others."""
+        if self._store is not None:
+            self._reductions += 1
+            self._unheard = set(self._trainable) - self.names
+            count = self._reductions.to_bytes(_COUNT_BYTES)
+            self._store.set(f"used/{self._peers.rank}", count + bytes(self.flags()))
+
+    def __contains__(self, name: str) -> bool:
+        if name in self._unheard and name not in self.names:
+            for post in self._posts():
+                flags = zip(self._trainable, post[_COUNT_BYTES:], strict=True)
+                self.names.update(name for name, used in flags if used and name in self._unheard)
+            self._unheard = set()
+        return name in self.names
+
+    def _posts(self) -> list[bytes]:
+        keys = [f"used/{rank}" for rank in range(self._peers.size)]
+        posts: list[bytes] = []
+
+        def are_current() -> bool:
+            posts[:] = self._store.multi_get(keys) if self._store.check(keys) else [b""]
+            return all(int.from_bytes(post[:_COUNT_BYTES]) >= self._reductions for post in posts)
+
+        if not collective_check.poll(are_current, collective_check.timeout_of(self._peers.group)):
             raise CollectiveError(
-                f"The ranks ran different units of the model, so {session.backend.name} has mixed "
-                "up their shards; no weight was changed. Wrap with dynamic=True, and name as "
-                "units only modules that every rank runs, in the same order."
+                "`.grad` depends on a backward pass that another rank has not finished. "
+                "See that rank's log."
             )
-        self.names = {name for name, used in zip(trainable, flags, strict=True) if used}
-        self.synced = True
+        return posts

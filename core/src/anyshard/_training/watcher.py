@@ -19,10 +19,11 @@ def in_backward() -> bool:
 
 def differentiable_tensors(value: Any) -> list[torch.Tensor]:
     """The tensors that need a gradient in any nest of containers, dataclasses and objects."""
-    return list(_differentiable(value, set(), depth=8))
+    return list(search(value, set(), depth=8))
 
 
-def _differentiable(value: Any, seen: set[int], depth: int) -> Iterator[torch.Tensor]:
+def search(value: Any, seen: set[int], depth: int) -> Iterator[torch.Tensor]:
+    """The same, down to `depth`, passing over the objects whose ids are in `seen`."""
     if id(value) in seen or not depth or isinstance(value, str | int | float | type | nn.Module):
         return
     seen.add(id(value))
@@ -38,7 +39,7 @@ def _differentiable(value: Any, seen: set[int], depth: int) -> Iterator[torch.Te
         slots = (getattr(value, name, None) for name in getattr(value, "__slots__", ()))
         items = [*getattr(value, "__dict__", {}).values(), *slots]
     for item in items:
-        yield from _differentiable(item, seen, depth - 1)
+        yield from search(item, seen, depth - 1)
 
 
 def weakly(method: Callable[..., Any], *bound: Any) -> Callable[..., Any]:
@@ -72,12 +73,12 @@ class BackwardWatcher:
         handle: RemovableHandle = tensor.register_post_accumulate_grad_hook(self._hook(name))
         return handle
 
-    def _watch_view(self, name: str, tensor: Any) -> None:
+    def _watch_view(self, name: str, tensor: Any, first: Callable[..., Any]) -> None:
         """`register_hook` without its handle, which is costly for each view in each forward."""
         if tensor._backward_hooks is None:
             tensor._backward_hooks = OrderedDict()
             tensor.grad_fn._register_hook_dict(tensor)
-        tensor._backward_hooks[name] = self._hook(name)
+        tensor._backward_hooks.update({(name,): first, name: self._hook(name)})
 
     def _hook(self, name: str) -> Callable[..., None]:
         if name not in self._hooks:

@@ -35,7 +35,12 @@ def require_same_model(plan: Plan, static: StaticPlan) -> None:
     facts: dict[str, Any] = {
         name: (tuple(t.shape), t.dtype, t.requires_grad, t.is_meta) for name, t in tensors.items()
     }
-    facts["the settings"] = (plan.backend, config.precision.compute, config.dynamic)
+    facts["the settings"] = (
+        plan.backend,
+        config.precision.compute,
+        config.dynamic,
+        config.sync_batchnorm,
+    )
     facts["the units"] = (list(static.unit_paths), sorted(plan.ignored))
     plan.peers.check_collective("wrap")
     if len(set(plan.peers.exchange(zlib.crc32(repr(facts).encode()), "wrap"))) > 1:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, NoReturn, Self
 
 import torch
@@ -19,15 +19,25 @@ from anyshard._facade.view import ModelView
 from anyshard._patching import eager
 from anyshard._plan.config import Precision
 from anyshard._shards.names import join
-from anyshard._training import forward_hooks
+from anyshard._training import forward_hooks, global_hooks, libraries
 from anyshard._training.autocast import autocast
 from anyshard._training.session import TrainingSession
 from anyshard._training.watcher import weakly
+from anyshard._wrap import parts
 
 
 class _Box:
     def __init__(self, content: Any) -> None:
         self.content = content
+
+
+def _boxed(value: Any) -> Any:
+    """Engines copy the containers that they look into, and the caller would not see an append."""
+    return _Box(value) if isinstance(value, list | dict) else value
+
+
+def _unboxed(value: Any) -> Any:
+    return value.content if isinstance(value, _Box) else value
 
 
 class Entry(nn.Module):
@@ -36,16 +46,19 @@ class Entry(nn.Module):
     def __init__(self, module: nn.Module, setting: Precision, device: torch.device) -> None:
         super().__init__()
         self.module = module
-        self.method = "__call__"
+        self.target: tuple[nn.Module, str] = module, "__call__"
+        """The module and the method that the next forward runs."""
         self.contexts: list[Callable[[], Any]] = [lambda: autocast(setting, device)]
         self.finish: Callable[[Any], tuple[Any, list[torch.Tensor]]] = lambda output: (output, [])
 
     def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Any, list[torch.Tensor]]:
         """Engines get a list of the tensors to hook, and the output in a box they leave shut."""
+        module, method = self.target
+        args, kwargs = tuple(map(_unboxed, args)), {k: _unboxed(v) for k, v in kwargs.items()}
         with ExitStack() as stack:
             for context in self.contexts:
                 stack.enter_context(context())
-            output = getattr(self.module, self.method)(*args, **kwargs)
+            output = getattr(module, method)(*args, **kwargs)
         output, tensors = self.finish(output)
         return _Box(output), tensors
 
@@ -71,24 +84,36 @@ class Wrapped(nn.Module):
             _buffers=root._buffers,
             _non_persistent_buffers_set=root._non_persistent_buffers_set,
         )
-        entry.finish = eager(weakly(session.leave_model))
+        entry.finish = eager(weakly(session.forward.leave_model))
         register(self, handle, (session.engine, entry, entry.module))
+        parts.install(session, weakly(self._anyshard_run))
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._anyshard_call("__call__", *args, **kwargs)
 
     def _anyshard_call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        session = _begin_call(self, method)
-        if session is None:
-            return getattr(self._anyshard_entry.module, method)(*args, **kwargs)
+        return self._anyshard_run(self._anyshard_entry.module, method, *args, **kwargs)
+
+    def _anyshard_run(self, module: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        call = _begin_call(self, module, method, (args, kwargs))
+        if call is None:
+            return getattr(module, method)(*args, **kwargs)
+        if self._anyshard_session.backend.sharded:
+            args, kwargs = tuple(map(_boxed, args)), {k: _boxed(v) for k, v in kwargs.items()}
         try:
-            return self._anyshard_engine(*args, **kwargs)[0].content
-        finally:
-            _end_call(session)
+            output = self._anyshard_engine(*args, **kwargs)[0].content
+        except BaseException as error:
+            _end_call(call, error)
+            raise
+        _end_call(call, None)
+        return output
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("_anyshard", "__")):
             return super().__getattr__(name)
+        if name == "_ddp_params_and_buffers_to_ignore" and self._anyshard_session.peers.size > 1:
+            # The first thing that torch's DDP asks of the module that it is given.
+            raise libraries.second_engine()
         if name in self._anyshard_session.config.methods:
             return functools.partial(self._anyshard_call, name)
         return getattr(self._anyshard_session.model.root, name)
@@ -130,13 +155,13 @@ class Wrapped(nn.Module):
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Parameter]]:
-        """Under the plain model's names. On a sharded backend they may be flat or empty."""
+        """Under the plain model's names."""
         session = self._anyshard_session
         shown = session.step_state.summoned.shown if session.step_state.summoned else ()
         for key, name in session.model.aliases.items():
             if (key != name and remove_duplicate) or ("." in key and not recurse):
                 continue
-            tensor = session.model.parameter(name) if name in shown else session.parameters[name]
+            tensor = session.model.parameter(name) if name in shown else session.visible(name)
             yield join(prefix, key), tensor
 
     def named_buffers(
@@ -156,8 +181,9 @@ class Wrapped(nn.Module):
     def state_dict(
         self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
     ) -> Any:
-        """The facade's full state, so this too is collective."""
-        full = state_dicts.state_dict(ModelView(self._anyshard_handle.session()), "full", None)
+        """The facade's full state, so it is collective. An edit of a value is written back."""
+        view = ModelView(self._anyshard_handle.session())
+        full = parts.linked(self._anyshard_session, state_dicts.state_dict(view, "full", None))
         destination = {} if destination is None else destination
         destination.update({prefix + key: value for key, value in full.items()})
         return destination
@@ -184,13 +210,7 @@ class Wrapped(nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         session = self._anyshard_session
-        for dtype in {shard.data.dtype for shard in session.at_rest.values()}:
-            probe = torch.empty(0, dtype=dtype, device=session.device)
-            if (fn(probe).dtype, fn(probe).device) != (dtype, probe.device):
-                raise UnsupportedError(
-                    "A wrapped module cannot be cast or moved. Do that before wrap(), or use "
-                    "wrap(precision=...) and init(device=...)."
-                )
+        global_hooks.require_no_conversion(session, set(session.at_rest), fn)
         return self
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
@@ -220,17 +240,23 @@ def _has_parameters(value: Any) -> bool:
 
 
 @eager
-def _begin_call(wrapped: Wrapped, method: str) -> TrainingSession | None:
+def _begin_call(
+    wrapped: Wrapped, module: nn.Module, method: str, arguments: object
+) -> AbstractContextManager[None] | None:
     session: TrainingSession = wrapped._anyshard_session
     if wrapped._anyshard_handle.closed:
         raise ModuleFreedError("This module was closed. Build and wrap a new one.")
     if session.step_state.summoned is not None:
         return None
-    session.begin_call()
-    wrapped._anyshard_entry.method = method
-    return session
+    if session.peers.size > 1 and not session.forward.calls_open:
+        libraries.refuse_ddp_around(session.model)
+    path = session.model.path_of(module) or "the model"
+    call = session.call(f"a call of {path}" if method == "__call__" else f"{method}()", arguments)
+    call.__enter__()
+    wrapped._anyshard_entry.target = module, method
+    return call
 
 
 @eager
-def _end_call(session: TrainingSession) -> None:
-    session.end_call()
+def _end_call(call: AbstractContextManager[None], error: BaseException | None) -> None:
+    call.__exit__(None if error is None else type(error), error, None)

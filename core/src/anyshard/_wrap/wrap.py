@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Unpack
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from anyshard._distributed.peers import Peers
 from anyshard._distributed.world import current_world, rank_mesh
@@ -17,8 +19,9 @@ from anyshard._plan import precision
 from anyshard._plan.config import WrapSettings, parse_settings
 from anyshard._plan.planning import plan_model
 from anyshard._plugins.discovery import load_backend
+from anyshard._proxies.handover import Handover
 from anyshard._shards.names import ModelMap
-from anyshard._training import forward_hooks, global_hooks, loss_scale, recompute
+from anyshard._training import batch_norm, forward_hooks, global_hooks, loss_scale, recompute
 from anyshard._training.plan import Plan
 from anyshard._training.session import TrainingSession
 from anyshard._wrap import checks
@@ -65,19 +68,25 @@ def wrap(module: nn.Module, backend: str, **settings: Unpack[WrapSettings]) -> n
         weights = MetaLoad(model, config.weights, plan.peers, staged=world.pipeline.enabled)
 
     # Everything is checked; from here on the model changes.
-    originals = {name: model.parameter(name) for name in model.slots}
     if weights is not None:
         weights.materialize()
     _place_buffers(plan)
-    if not (declared.sharded or declared.places_parameters):
+    places = declared.sharded or declared.places_parameters
+    if not places:
         plan.place(model.slots)
+    handover = Handover(model, [n for n in model.slots if places and n not in plan.ignored])
     with ExitStack() as installed:
         if splitter is not None:
             installed.enter_context(splitter.install())
             entry.contexts.append(splitter.forward_pass)
         context = nullcontext if splitter is None else splitter.recomputing
-        for path in static.recomputed_paths:
-            installed.enter_context(recompute.apply(model.modules[path], plan.device, context))
+        replays = {
+            path: installed.enter_context(
+                recompute.apply(model.modules[path], plan.device, context)
+            )
+            for path in static.recomputed_paths
+        }
+        first_engine_hook = RemovableHandle.next_id
         session = TrainingSession(
             declared,
             hooks,
@@ -85,11 +94,18 @@ def wrap(module: nn.Module, backend: str, **settings: Unpack[WrapSettings]) -> n
             plan,
             all_stages=ranks.peers if static.is_stage else plan.peers,
             world_scale=loss_scale.of_world(world),
-            originals=originals,
+            handover=handover,
         )
         session.installed.enter_context(installed.pop_all())
     wrapped = Wrapped(session, entry)
-    forward_hooks.install(session)
+    forward_hooks.install(session, first_engine_hook)
+    for path, replay in replays.items():
+        reference = forward_hooks.SessionReference(session)
+        replay.context = partial(forward_hooks.recomputing, reference, path)
+    if config.sync_batchnorm and declared.communicates:
+        axes = ("replicate", "shard", "context") if splitter else ("replicate", "shard")
+        batch_ranks = plan.peers if config.mesh is not None else Peers(ranks.group(axes))
+        session.installed.enter_context(batch_norm.synchronize(session, batch_ranks))
     global_hooks.install(session)
     if weights is not None:
         weights.load(ModelView(session))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from anyshard import UnsupportedError
 from anyshard.backend import Plan, weakly
 
 
@@ -35,12 +37,21 @@ class BackwardDrivenDDP(DistributedDataParallel):
             **options,
         )
         parameters = {name: plan.model.parameter(name) for name in plan.model.slots}
-        self._trained = {name: p for name, p in parameters.items() if p.requires_grad}
+        names = {id(parameter): name for name, parameter in parameters.items()}
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self._indices = {names[id(parameter)]: index for index, parameter in enumerate(trained)}
+        self._trained: list[Any] = trained
+        self._lent: list[tuple[nn.Parameter, weakref.ref[torch.Tensor]]] = []
+        self._arrived: dict[str, None] = {}
+        self._overlaps: bool | None = None
+        """Whether to reduce during backward. Under reentrant checkpointing a parameter may get two
+        gradients in a pass, so not before one pass has shown that none does."""
         self._watcher, self._dynamic, self._armed = plan.watcher, plan.config.dynamic, False
-        self._watcher.on_gradient.append(weakly(self._arm))
+        self._watcher.on_gradient.append(weakly(self._on_gradient))
+        self._watcher.on_start.append(weakly(self._spare_kept_gradients))
         self._watcher.on_end.append(weakly(self._complete))
         wire = plan.config.precision.reduce
-        if wire is not None and any(p.dtype != wire for p in self._trained.values()):
+        if wire is not None and any(p.dtype != wire for p in trained):
             self.register_comm_hook((plan.peers.group, wire), _reduce_in_dtype)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -51,7 +62,19 @@ class BackwardDrivenDDP(DistributedDataParallel):
         self._watcher.on_gradient.clear()
         self._watcher.on_end.clear()
 
-    def _arm(self, name: str = "") -> None:
+    def _on_gradient(self, name: str) -> None:
+        if name in self._arrived:
+            self._overlaps = False
+            if self._armed:
+                raise UnsupportedError(
+                    f"{name!r} got a second gradient in one backward, after DDP had taken the "
+                    "first; no earlier pass did that. Checkpoint with use_reentrant=False."
+                )
+        self._arrived[name] = None
+        if self._overlaps:
+            self._arm()
+
+    def _arm(self) -> None:
         if self._watcher.syncing and not self._armed:
             self._armed = True
             self.reducer._rebuild_buckets()
@@ -59,19 +82,43 @@ class BackwardDrivenDDP(DistributedDataParallel):
             self.reducer.prepare_for_backward([])
 
     def _complete(self) -> None:
-        """Send zeros through autograd to the parameters that the reducer still waits for."""
-        if self._dynamic:
+        """Tell the reducer of the parameters that it still waits for. It takes None as zeros."""
+        arrived, self._arrived = self._arrived, {}
+        waiting = [] if self._armed else list(arrived)
+        if arrived or self._dynamic:
             self._arm()
+        if arrived and self._overlaps is None:
+            self._overlaps = True
         if not self._armed:
             return
-        self._armed, reached = False, self._watcher.reached
-        if len(reached) == len(self._trained):
-            return
-        waiting = [p for name, p in self._trained.items() if name not in reached]
-        frozen = [p.requires_grad_() for p in waiting if not p.requires_grad]
-        torch.autograd.backward(waiting, [p.new_zeros(()).expand_as(p) for p in waiting])
-        for parameter in frozen:
-            parameter.requires_grad_(False)
+        self._armed = False
+        if len(arrived) < len(self._indices):
+            waiting += [name for name in self._indices if name not in arrived]
+
+        def mark_ready(gradient: torch.Tensor) -> None:
+            for name in waiting:
+                self.reducer._autograd_hook(self._indices[name])  # type: ignore[attr-defined]
+
+        if waiting:
+            # The reducer finishes in a callback of the pass that gave it the last gradient.
+            trigger = torch.zeros((), device="cpu", requires_grad=True)
+            trigger.register_hook(mark_ready)
+            trigger.backward()
+        self._lend_gradients()
+
+    def _lend_gradients(self) -> None:
+        """Give `.grad` tensors of its own, so that one can leave the bucket without harm to it."""
+        self._lent = []
+        for parameter in self._trained if self.gradient_as_bucket_view else ():
+            gradient = parameter.grad
+            parameter.grad = gradient = gradient if gradient.requires_grad else gradient.detach()
+            self._lent.append((parameter, weakref.ref(gradient)))
+
+    def _spare_kept_gradients(self) -> None:
+        """One that the user has kept beyond `zero_grad` would be overwritten by this pass."""
+        for parameter, reference in self._lent:
+            if (gradient := reference()) is not None and gradient is not parameter.grad:
+                gradient.data = gradient.clone()
 
 
 def last_forward_synced(engine: nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -159,10 +160,12 @@ class Accumulator:
         self = root._anyshard_accumulator = cls(root, plan)
         root.register_forward_pre_hook(weakly(self._note_forward))
         plan.watcher.on_start.append(weakly(self._require_forward))
+        plan.watcher.on_start.append(weakly(self._follow_freezing))
         plan.watcher.on_end.append(weakly(self._collect))
         for wrapper in self.wrappers[1:]:
             self.hooks.enter_context(_run_by_hooks(wrapper))
         for index, unit in enumerate(self.units):
+            _follow_proxies(unit._handle)
             if unit._handle.flat_param.requires_grad:
                 unit._handle.flat_param.register_hook(weakly(self._hand_back, index))
             if unit._handle._offload_params:
@@ -176,6 +179,22 @@ class Accumulator:
     @eager
     def _note_forward(self, module: nn.Module, args: Any) -> None:
         self._forward_ran |= torch.is_grad_enabled()
+        for flat, state in self._hook_states():
+            # This one only frees a frozen unit, and would keep FSDP1 from hooking the gradient.
+            if _trains(flat) and state[0] in (None, state[-1]):
+                state[-1].remove()
+                del flat._post_backward_hook_state
+
+    def _follow_freezing(self) -> None:
+        """FSDP1 asserts that a unit is as frozen at the end of backward as it was in forward."""
+        for flat, state in self._hook_states():
+            node = state[0] if len(state) > 1 else None
+            flat._post_backward_hook_state = (node, state[-1]) if _trains(flat) else state[-1:]
+
+    def _hook_states(self) -> Iterator[tuple[Any, Any]]:
+        flats = (unit._handle.flat_param for unit in self.units)
+        states = ((flat, vars(flat).get("_post_backward_hook_state")) for flat in flats)
+        return ((flat, state) for flat, state in states if state is not None)
 
     def _require_forward(self) -> None:
         if not self._forward_ran:
@@ -220,6 +239,42 @@ class Accumulator:
 
     def _add(self, unit: FSDP, gradient: torch.Tensor) -> None:
         self.reduced[unit] = self.reduced[unit].add_(gradient) if unit in self.reduced else gradient
+
+
+def _trains(flat: Any) -> bool:
+    return any(parameter.requires_grad for parameter in flat._params or [flat])
+
+
+def _follow_proxies(handle: Any) -> None:
+    """No user code sees FSDP1's parameters, so it need not look for edits of them."""
+    handle._skip_writeback_check = True
+    handle._setattr_param = handle._setattr_tensor = _put
+    handle._use_unsharded_views = partial(_use_unsharded_views, weakref.ref(handle))
+    # Without `use_orig_params`, it would show among the module's own.
+    handle._fully_sharded_module._parameters.pop("_flat_param", None)
+
+
+def _put(owner: Any, attribute: str, tensor: torch.Tensor) -> None:
+    """FSDP1 would delete the entry first, and so upset a loop over the module's parameters."""
+    vars(owner).pop(attribute, None)
+    owner._parameters[attribute] = tensor
+
+
+def _use_unsharded_views(reference: Any, as_params: bool) -> None:
+    """A frozen view of a trainable flat parameter would get a gradient, and be no Parameter."""
+    handle = reference()
+    type(handle)._use_unsharded_views(handle, as_params)
+    flat = handle.flat_param
+    if as_params or not handle._use_orig_params:
+        return
+    frozen = {}
+    for parameter, (attribute, owner, _) in zip(flat._params, flat._param_infos, strict=True):
+        if not parameter.requires_grad:
+            whole = nn.Parameter(owner._parameters[attribute].data, requires_grad=False)
+            frozen[owner, attribute] = owner._parameters[attribute] = whole
+    for attribute, owner, _, first_attribute, first_owner, _ in flat._shared_param_infos:
+        if (first_owner, first_attribute) in frozen:
+            owner._parameters[attribute] = frozen[first_owner, first_attribute]
 
 
 def _kind(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -346,6 +401,8 @@ def unhook(engine: nn.Module) -> None:
             state[-1].remove()
         for attribute, owner, *_ in (*flat._param_infos, *flat._shared_param_infos):
             vars(owner).pop(attribute, None)
+            if getattr(owner._parameters.get(attribute), "grad_fn", None) is not None:
+                owner._parameters[attribute] = None
         flat._tensors = None if flat._tensors is None else [None] * len(flat._tensors)
 
 

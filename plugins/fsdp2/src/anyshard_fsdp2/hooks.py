@@ -63,9 +63,8 @@ def wrap(module: nn.Module, plan: Plan) -> nn.Module:
             ignored_params={model.parameter(name) for name in unmanaged},
             **options,
         )
-        for name, original in zip(unit.names, originals, strict=True):
-            vars(model.parameter(name)).update(vars(original) | vars(model.parameter(name)))
-            # An optimizer built before `wrap` still refers to it.
+        for original in originals:
+            # The core keeps the object, but needs none of its memory.
             original.data = original.new_empty(0)
     internals.start(module, fill_always=config.dynamic)
     return module

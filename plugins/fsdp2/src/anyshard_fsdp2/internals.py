@@ -48,8 +48,38 @@ def start(root: nn.Module, *, fill_always: bool) -> None:
     """Fix the root and the shards' memory now, and make every rank reduce the same parameters."""
     _states(root)[0]._lazy_init()
     for group in _groups(root):
+        _ignore_state_dicts(group)
+        group._register_post_backward_hook = partial(_mark_inputs, weakref.ref(group))
         group.post_backward = _FillThenReduce(group, fill_always)
         group.wait_for_unshard = partial(_finish_gathering, weakref.ref(group))
+
+
+def _ignore_state_dicts(group: Any) -> None:
+    """They go through the core's proxies, which FSDP2 would take for new shards."""
+    for kind in ("save", "load"):
+        for handle in getattr(group, f"_module_to_pre_{kind}_state_dict_hook_handle").values():
+            handle.remove()
+    for parameter in group.fsdp_params:
+        parameter._post_load_hook_handle.remove()
+        parameter.reset_sharded_param = lambda: None
+
+
+def _mark_inputs(reference: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """FSDP2 would give the unit copies of its lists and dicts, and so lose what it adds to them."""
+    group, given = reference(), {**dict(enumerate(args)), **kwargs}
+    tensors = {key: value for key, value in given.items() if isinstance(value, torch.Tensor)}
+    chosen = tensors if any(tensor.requires_grad for tensor in tensors.values()) else given
+    _, marked = type(group)._register_post_backward_hook(group, (), chosen)
+    given |= {key: _in_place(given[key], value) for key, value in marked.items()}
+    return tuple(given[index] for index in range(len(args))), {name: given[name] for name in kwargs}
+
+
+def _in_place(old: Any, new: Any) -> Any:
+    if not isinstance(old, list | dict):
+        return new
+    for key in list(old) if isinstance(old, dict) else range(len(old)):
+        old[key] = _in_place(old[key], new[key])
+    return old
 
 
 def _finish_gathering(reference: Any) -> None:

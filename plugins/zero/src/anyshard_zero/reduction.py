@@ -9,7 +9,6 @@ from collections.abc import Iterable
 
 import torch
 
-from anyshard import UnsupportedError
 from anyshard.backend import Peers, Plan, WholeGradients, weakly
 from anyshard_zero import settings
 from anyshard_zero.internals import Partitions
@@ -33,6 +32,8 @@ class Reduction:
         """Call this last, so that the units have given their gradients when a pass ends."""
         if self._stage == 2:
             self._watcher.on_gradient.append(weakly(self._give_ready))
+            for name, parameter in self.gradients.trained.items():
+                parameter.register_hook(weakly(self._make_room, name))
         self._watcher.on_end.append(weakly(self._end_pass))
 
     def give(self, name: str, gradient: torch.Tensor) -> None:
@@ -62,12 +63,12 @@ class Reduction:
         self.gradients.clear()
         self._partitions.drop_gradients()
 
-    def _give_ready(self, name: str) -> None:
+    def _make_room(self, name: str, gradient: object) -> None:
+        """Under reentrant checkpointing a second gradient may come, which `.grad` must not take."""
         if name in self._given:
-            raise UnsupportedError(
-                f"{name!r} got a second gradient in one backward, after ZeRO had taken the first. "
-                "Checkpoint activations with use_reentrant=False."
-            )
+            self._flush()
+
+    def _give_ready(self, name: str) -> None:
         while self._watcher.syncing and self._queue and self._queue[-1] in self._watcher.reached:
             ready = self._queue.pop()
             self.give(ready, self.gradients.pop(ready))
@@ -79,5 +80,11 @@ class Reduction:
             self.finish()
 
     def _flush(self) -> None:
+        # DeepSpeed would show zeros for what a parameter had got before it was frozen.
+        frozen = [
+            p.requires_grad_() for p in self.gradients.trained.values() if not p.requires_grad
+        ]
         self._partitions.flush()
+        for parameter in frozen:
+            parameter.requires_grad_(False)
         self._given, self._queue = set(), list(self.gradients.trained)

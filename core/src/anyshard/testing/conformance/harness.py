@@ -62,6 +62,9 @@ def on_ranks(
     return decorate
 
 
+two_and_three = pytest.mark.parametrize("ranks", [2, 3])
+
+
 def communicating(backend: Backend) -> bool:
     return backend.communicates
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import anyshard
-from anyshard.testing.conformance.harness import communicating, on_ranks, right_or_refused
+from anyshard.testing.conformance.harness import communicating, on_ranks
 from anyshard.testing.conformance.twin import Block, Net, Twin, assert_close, batch, squared_error
 
 
@@ -26,18 +26,13 @@ def test_zero_grad_works_from_any_module(backend):
 
 
 @on_ranks(hooks="zero_grad")
-def test_clearing_grad_by_hand_works_or_warns(backend):
+def test_grad_may_be_cleared_by_hand(backend):
     twin = Twin(backend)
     twin.backward()
     twin.optimizer.step(), twin.plain_optimizer.step()
-    hidden = all(parameter.grad is None for parameter in twin.model.parameters())
     for parameter in (*twin.model.parameters(), *twin.plain.parameters()):
         parameter.grad = None
-    if hidden:
-        with pytest.warns(UserWarning, match="still there"):
-            twin.backward()
-    else:
-        twin.train(1)
+    twin.train(1)
 
 
 class Rebinding(torch.optim.SGD):
@@ -158,30 +153,6 @@ def test_a_module_around_the_wrapper_loads_its_own_state(backend):
     for outer in (nn.Sequential(twin.model), nn.Sequential(twin.plain)):
         outer.load_state_dict({key: value / 2 for key, value in outer.state_dict().items()})
     twin.train(1)
-
-
-@on_ranks(hooks="shards, reshard")
-def test_an_edit_outside_summon_is_right_or_refused(backend):
-    model = anyshard.wrap(Net().requires_grad_(False), backend)
-    model(batch(0))
-    with right_or_refused(anyshard.StateError):
-        for parameter in model.parameters():
-            parameter.zero_()
-        assert not model(batch(0)).any()
-
-
-@on_ranks(hooks="wrap")
-def test_a_gradient_hook_is_called_or_refused(backend):
-    def build():
-        model = Net()
-        model.head.weight.register_hook(lambda gradient: gradient * 0)
-        model.head.weight.decays = False
-        return model
-
-    twin = Twin(backend, build)
-    assert dict(twin.model.named_parameters())["head.weight"].decays is False
-    with right_or_refused():
-        twin.train()
 
 
 class Calibrated(nn.Module):

@@ -217,14 +217,10 @@ def test_ways_around_the_wrapper_are_right_or_raise(backend):
         (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
         return slope.square().mean() + squared_error(model, x)
 
-    for loss in (through_inner, with_gradient_penalty):
-        with right_or_refused(anyshard.AnyshardError):
-            Twin(backend, loss=loss).train()
-    with right_or_refused(RuntimeError):
-        twin = Twin(backend, loss=with_penalty)
-        twin.backward()
-        twin.step()
-        twin.check()
+    for loss in (through_inner, with_penalty):
+        Twin(backend, loss=loss).train()
+    with right_or_refused():
+        Twin(backend, loss=with_gradient_penalty).train()
     twin = Twin(backend, Odd)
     for model in (twin.plain, twin.model):
         model.requires_grad_(True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -156,6 +156,10 @@ class Twin:
         self.original = original or optimizer(self.model)
         self.optimizer = prepare_optimizer(self.original, self.model)
         self.facade = get_facade(self.model)
+
+    def __iter__(self) -> Iterator[Any]:
+        """The wrapped model, then the plain one."""
+        return iter((self.model, self.plain))
 
     def backward(self, *, sync: bool = True, weight: float = 1.0, direct: bool = False) -> float:
         """One micro-batch on both. Gives the mean loss's relative error."""

@@ -1,0 +1,80 @@
+"""Keeps `p.grad` true for the parameters that every rank holds whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+
+from anyshard._proxies.pending_gradients import PendingGradients
+from anyshard._training.used_parameters import UsedParameters
+from anyshard._training.watcher import weakly
+
+
+class WholeParameters:
+    def __init__(
+        self,
+        parameters: Mapping[str, torch.Tensor],
+        used: UsedParameters,
+        finish: Callable[[], bool],
+    ) -> None:
+        """`finish` averages and unscales the gradients, or says that it is too early for that."""
+        self.parameters, self._used, self._finish = parameters, used, finish
+        self.pending = PendingGradients(
+            parameters, weakly(self._before_read), weakly(self._written)
+        )
+        self.filled: set[str] = set()
+        """Those that this rank did not use, whose `.grad` may be nothing but an engine's zeros."""
+
+    def note_reduction(self) -> None:
+        unused = self.parameters.keys() - self._used.names
+        self.filled = {name for name in unused if self.parameters[name].grad is not None}
+
+    def note_assignments(self) -> None:
+        """The user may have set a `.grad` since the last reduction, or cleared one."""
+        present = {name for name, p in self.parameters.items() if p.grad is not None}
+        self._used.discard(self.parameters.keys() - present)
+        if assigned := present - self.filled - self._used.names:
+            self._used.add(assigned)
+
+    @contextmanager
+    def thawed(self) -> Iterator[None]:
+        """So that what a parameter got before it was frozen is averaged too."""
+        frozen = [p.requires_grad_() for p in self.parameters.values() if not p.requires_grad]
+        try:
+            yield
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad_(False)
+
+    def has_gradients(self) -> bool:
+        return not self._used.names.isdisjoint(self.parameters)
+
+    def as_they_are_now(self, gradients: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        for name, parameter in self.parameters.items():
+            if parameter.grad is None:
+                gradients.pop(name, None)
+            else:
+                gradients[name] = parameter.grad
+        return gradients
+
+    def drop_unused(self) -> None:
+        """Once the ranks have agreed on what was used."""
+        self.pending.lift()
+        for name in self.filled - self._used.names:
+            self.parameters[name].grad = None
+        self.filled = set()
+
+    def _before_read(self, name: str) -> None:
+        if not self._finish():
+            return
+        self.pending.lift([name])
+        if name in self.filled and name not in self._used:
+            self.parameters[name].grad = None
+        self.filled.discard(name)
+
+    def _written(self, name: str) -> None:
+        self.filled.discard(name)
+        if torch._C.TensorBase.grad.__get__(self.parameters[name]) is None:  # type: ignore[union-attr]
+            self._used.discard([name])
