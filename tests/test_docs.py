@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -32,6 +34,14 @@ def run_page(page, folder):
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path):
     run_ranks(run_page, 2, page, tmp_path)
+
+
+def test_the_readmes_example_ends_quietly(tmp_path):
+    (tmp_path / "example.py").write_text(blocks(PAGES[0])[0])
+    done = subprocess.run(
+        [sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
+    assert "Traceback" not in done.stderr
 
 
 def test_links_lead_somewhere():

@@ -78,18 +78,20 @@ class OptimizerBinding:
     @contextmanager
     def on_holders(self) -> Iterator[None]:
         """Between steps the optimizer shows proxies, so that a loop over its groups is right."""
-        self._swap({id(view.shown): view.holder for view in self._separate})
+        self._swap(self._replacements[0])
         try:
             yield
         finally:
             self.show_proxies()
 
     def show_proxies(self) -> None:
-        self._swap({id(view.holder): view.shown for view in self._separate})
+        self._swap(self._replacements[1])
 
     @cached_property
-    def _separate(self) -> list[OptimizerView]:
-        return [view for view in self.parameters.values() if view.is_separate]
+    def _replacements(self) -> tuple[dict[int, torch.Tensor], dict[int, torch.Tensor]]:
+        """From the id of each proxy to its holder, and the other way."""
+        pairs = [(view.shown, view.holder) for view in self.parameters.values() if view.is_separate]
+        return {id(a): b for a, b in pairs}, {id(b): a for a, b in pairs}
 
     def _swap(self, replacements: dict[int, torch.Tensor]) -> None:
         if not replacements:

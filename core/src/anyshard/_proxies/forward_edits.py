@@ -60,6 +60,7 @@ class Gathered:
         source, data = self.source, self.tensor.data
         if self.is_rounded:
             # Only what differs from the rounded master: the rest has not been edited.
+            source.before_edit()
             piece = source.piece()
             now = source.split.region.cut(data).to(piece.device)
             piece.copy_(torch.where(now == piece.to(now.dtype), piece, now))

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
+from anyshard._proxies.pending_gradients import RAW_GRAD
 from anyshard._proxies.sources import Alias, Source
 from anyshard._proxies.tensors import Pieces, Proxy, natively, plain, require_same_kind
 from anyshard._proxies.weights import Weights
-
-_GRAD: Any = torch._C.TensorBase.grad
 
 
 class Used(Protocol):
@@ -41,8 +40,8 @@ class ProxyGradients:
     def take_from_leaf(self, name: str, loss_scale: float) -> None:
         with natively():
             proxy = self._weights.proxies[name]
-            gradient = _GRAD.__get__(proxy)
-            _GRAD.__set__(proxy, None)
+            gradient = RAW_GRAD.__get__(proxy)
+            RAW_GRAD.__set__(proxy, None)
         if gradient is not None:
             gradient = gradient.detach() / loss_scale
             self._outside[name] = gradient.add_(self._outside.get(name, 0))

@@ -1,21 +1,20 @@
 """A whole parameter's `.grad` may be unaveraged, scaled, or only an engine's zeros.
 
-While it is, the parameter has a `grad` property that puts this right before anyone sees it.
+While any is, `nn.Parameter` has a `grad` property that puts this right before anyone sees it.
 """
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 from anyshard._patching import eager
-from anyshard._proxies.classes import extend, restore
 
-_GRAD: Any = torch._C.TensorBase.grad
-_guarded: dict[int, tuple[PendingGradients, str]] = {}
+RAW_GRAD: Any = torch._C.TensorBase.grad
+_guards: dict[PendingGradients, Container[str]] = {}
 
 
 class PendingGradients:
@@ -25,42 +24,41 @@ class PendingGradients:
         before_read: Callable[[str], None],
         after_write: Callable[[str], None],
     ) -> None:
-        self.parameters, self.before_read, self.after_write = parameters, before_read, after_write
-        self._names: set[str] = set()
+        self.names = {id(parameter): name for name, parameter in parameters.items()}
+        self.before_read, self.after_write = before_read, after_write
 
-    def guard(self, names: Iterable[str]) -> None:
-        for name in set(names) - self._names:
-            self._names.add(name)
-            _guarded[id(self.parameters[name])] = self, name
-            extend(self.parameters[name], _Pending)
+    def guard(self, names: Container[str]) -> None:
+        """`names` may shrink meanwhile."""
+        if names:
+            if not _guards:
+                nn.Parameter.grad = property(_read, _write, RAW_GRAD.__delete__)  # type: ignore[assignment]
+            _guards[self] = names
 
-    def lift(self, names: Iterable[str] | None = None) -> None:
-        for name in list(self._names) if names is None else self._names.intersection(names):
-            self._names.remove(name)
-            del _guarded[id(self.parameters[name])]
-            restore(self.parameters[name])
+    def lift(self) -> None:
+        if _guards.pop(self, None) is not None and not _guards:
+            del nn.Parameter.grad
 
 
-class _Pending(torch.Tensor):
-    @property
-    @eager
-    def grad(self) -> torch.Tensor | None:
-        pending, name = _guarded[id(self)]
+def _guard_of(parameter: nn.Parameter) -> tuple[PendingGradients | None, str]:
+    for pending, names in list(_guards.items()):
+        name = pending.names.get(id(parameter))
+        if name is not None and name in names:
+            return pending, name
+    return None, ""
+
+
+@eager
+def _read(parameter: nn.Parameter) -> Any:
+    pending, name = _guard_of(parameter)
+    if pending is not None:
         pending.before_read(name)
-        return _GRAD.__get__(self)  # type: ignore[no-any-return]
+    return RAW_GRAD.__get__(parameter)
 
-    @grad.setter
-    def grad(self, value: torch.Tensor | None) -> None:
-        pending, name = _guarded[id(self)]
-        if value is not None:
-            pending.before_read(name)
-        _GRAD.__set__(self, value)
+
+def _write(parameter: nn.Parameter, value: torch.Tensor | None) -> None:
+    pending, name = _guard_of(parameter)
+    if pending is not None and value is not None:
+        pending.before_read(name)
+    RAW_GRAD.__set__(parameter, value)
+    if pending is not None:
         pending.after_write(name)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        pending, name = _guarded[id(self)]
-        pending.lift([name])
-        try:
-            return copy.deepcopy(self, memo)
-        finally:
-            pending.guard([name])

@@ -47,6 +47,13 @@ class SlotGroup:
             elif engine_wrote:
                 parked[index] = None
 
+    def cover_again(self) -> None:
+        """An engine that prefetches the unit may have put its tensors over the proxies."""
+        for parameters, _, key, proxy in self._slots[:1] if self._covered else ():
+            if parameters.get(key) is not proxy:
+                self.uncover(engine_wrote=True)
+                self.cover()
+
     def forget(self) -> None:
         self._parked = [(None, None)] * len(self._slots)
 

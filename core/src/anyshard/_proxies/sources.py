@@ -82,11 +82,15 @@ class Source:
         """The live whole tensor, if this rank has it."""
         return None
 
+    def before_edit(self) -> None:
+        """Called before a write to the piece."""
+
     def edited(self) -> None:
         """Called after a write to the piece."""
         self._edits += 1
 
     def assign(self, whole: torch.Tensor) -> None:
+        self.before_edit()
         with torch.no_grad():
             for target in (self.at_hand(), self.piece()):
                 if target is not None:
@@ -171,6 +175,9 @@ class Alias(Source):
 
     def at_hand(self) -> torch.Tensor | None:
         return self._live.at_hand()
+
+    def before_edit(self) -> None:
+        self._live.before_edit()
 
     def edited(self) -> None:
         self._live.edited()

@@ -293,10 +293,12 @@ def _on_pieces(operation: Operation, function: Function, args: Any, kwargs: dict
         )
 
     args, kwargs = tree_map_only(torch.Tensor, piece, (args, kwargs))
-    result = function(*args, **kwargs)
     if operation.in_place:
+        source.before_edit()
+        function(*args, **kwargs)
         source.edited()
         return lead
+    result = function(*args, **kwargs)
     if result is NotImplemented:
         return result
     result = result[0] if operation.on_lists else result

@@ -43,6 +43,7 @@ class Weights:
         self.thawed: set[str] = set()
         """Those that were frozen at `wrap` and are not now."""
         self.freezing_changed = False
+        self._may_be_gathering = self._edited_in_forward = False
         self.read_by_others: set[str] = set()
         """Those that a forward has used outside their own unit."""
         self.bypassed: dict[str, None] = {}
@@ -95,6 +96,27 @@ class Weights:
                 f"{listing(replaced, 4)} was replaced or removed after the engine took it. Copy "
                 "new values into it with `copy_`, or change the model before wrap()."
             )
+
+    def before_gather(self) -> None:
+        """Engines gather on other streams, which do not wait for an edit in mid-forward."""
+        if self._edited_in_forward:
+            self._wait_for_device()
+        self._may_be_gathering, self._edited_in_forward = True, False
+
+    def before_edit(self) -> None:
+        """A prefetch may still be reading the pieces."""
+        if self._may_be_gathering:
+            self._wait_for_device()
+        self._may_be_gathering, self._edited_in_forward = False, self.slots.in_forward
+
+    def engine_rests(self) -> None:
+        """The current stream has waited for its gathers."""
+        self._may_be_gathering = False
+
+    def _wait_for_device(self) -> None:
+        session = self.session
+        if session.backend.sharded and session.device.type == "cuda":
+            torch.cuda.synchronize(session.device)
 
     def begin_forward(self, index: int) -> None:
         """The engine has made this group's weights whole."""
@@ -193,6 +215,9 @@ class Weight(parameters.ParameterSource):
         summoned = session.step_state.summoned
         is_shown = summoned is not None and summoned.shown.get(self._name)
         return session.model.parameter(self._name).data if is_shown else None
+
+    def before_edit(self) -> None:
+        self._weights.before_edit()
 
     def edited(self) -> None:
         super().edited()

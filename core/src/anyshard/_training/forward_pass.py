@@ -102,6 +102,7 @@ class ForwardPass:
             phase = f"{what} {'with' if trains else 'without'} gradients"
             self._lockstep.announce_forward(phase, trains=trains and self.trains)
             weights.wholes.clear()
+        weights.before_gather()
         weights.slots.enter(self._root)
         try:
             if not self.units:
@@ -131,6 +132,7 @@ class ForwardPass:
                 elif differentiable_tensors((args, kwargs)):
                     phase += " whose input needs a gradient"
             self._lockstep.announce_in_forward(phase)
+        self._weights.before_gather()
         self._weights.slots.enter(index)
         return args, kwargs
 
@@ -140,6 +142,8 @@ class ForwardPass:
         if in_backward():
             return
         self._sync.units.add(index)
+        for group in self._weights.slots.groups:
+            group.cover_again()
         self._begin(index, (args, kwargs))
 
     def _begin(self, index: int, arguments: object) -> None:

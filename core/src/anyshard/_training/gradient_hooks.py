@@ -93,6 +93,7 @@ class ParameterHooks:
         """By name, the proxy's live table of `register_hook`."""
         self._after: dict[str, Any] = {}
         """The same for `register_post_accumulate_grad_hook`."""
+        self._unfollowed: dict[str, Any] = {}
         self._own_keys: set[int] = set()
         in_units = {name for unit in plan._units for name in unit.names}
         for name in session.trainable():
@@ -131,8 +132,10 @@ class ParameterHooks:
             self._weights.bypassed[name] = None
         if tensor.is_leaf:
             self._hooked[name] = tensor
-            if name in self._before:
-                self._installed.enter_context(tensor.register_hook(weakly(self._run_before, name)))
+            if tensor is not parameter:
+                self._follow(name)
+            elif name in self._before:
+                self._unfollowed[name] = self._before[name]
             self._installed.enter_context(self._watcher._watch_leaf(name, tensor))
             self._scale.exempt(tensor)
         elif parameter.requires_grad:
@@ -140,6 +143,16 @@ class ParameterHooks:
         else:
             # A frozen view of a trainable flat parameter.
             tensor.register_hook(lambda gradient: None if gradient is None else gradient * 0)
+
+    def _follow(self, name: str) -> None:
+        hook = weakly(self._run_before, name)
+        self._installed.enter_context(self._hooked[name].register_hook(hook))
+
+    def follow_new_hooks(self) -> None:
+        """Called before a backward pass. A parameter with no hook of the user's costs nothing."""
+        for name in [name for name, hooks in self._unfollowed.items() if hooks]:
+            del self._unfollowed[name]
+            self._follow(name)
 
     def _run_before(self, name: str, gradient: torch.Tensor | None) -> torch.Tensor | None:
         hooks = self._before.get(name)

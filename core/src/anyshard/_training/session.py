@@ -97,7 +97,7 @@ class TrainingSession(Session):
         # A backend's own listeners may refuse the pass too, so it begins only after them.
         plan.watcher.on_start.insert(0, weakly(self._before_backward))
         plan.watcher.on_start.append(weakly(self._begin_backward))
-        plan.watcher.on_gradient.insert(0, weakly(self._announce_backward))
+        plan.watcher._on_first_gradient = weakly(self._announce_backward)
         plan.watcher.on_end.append(weakly(self._after_backward))
 
     def _take_parameters(self, handover: Handover) -> None:
@@ -115,7 +115,8 @@ class TrainingSession(Session):
         self.weights = Weights(self, handover, [unit.names for unit in units])
         frozen = self.parameters.keys() - self._trainable.keys() - self.weights.proxies.keys()
         self._frozen = {name: self.parameters[name] for name in frozen}
-        if self.weights.proxies:
+        # An unsharded backend that places the parameters holds them by itself.
+        if self.weights.proxies and (self.backend.sharded or not self.backend.places_parameters):
             self.hooks = cast(BackendHooks, UncoveringHooks(self.hooks, self.weights.slots))
 
     def _is_original(self, name: str) -> bool:
@@ -203,6 +204,7 @@ class TrainingSession(Session):
     def _before_backward(self) -> None:
         self.require_not_summoned("Backward")
         gradient_checks.refuse_create_graph(self)
+        self._parameter_hooks.follow_new_hooks()
         self._note_assignments()
         self._rescale(self._world_scale.applied or 1.0)
         self._outputs.engine_expects_pass = self._announced = False
@@ -211,11 +213,12 @@ class TrainingSession(Session):
 
     def _begin_backward(self) -> None:
         self._state.advance(Event.BACKWARD_BEGINS)
+        self.weights.before_gather()
         self._pass.enter_context(self.direct_calls.suspended())
         # The hook of the last unit's output may have run before that of the model's.
         self._pass.enter_context(self.weights.slots.uncovered(engine_wrote=self.backend.sharded))
 
-    def _announce_backward(self, name: str = "") -> None:
+    def _announce_backward(self) -> None:
         """An unsharded engine communicates only in a syncing pass that gives it a gradient."""
         if not self._announced:
             self._announced, syncing = True, self._watcher.syncing
@@ -337,6 +340,7 @@ class TrainingSession(Session):
     def _guard_whole_gradients(self) -> None:
         state = self._state.current
         is_deferred = state is State.DEFERRED and self.peers.size > 1
+        self._whole.pending.lift()
         if state is not State.EMPTY:
             is_pending = is_deferred or self._gradient_scale != 1
             self._whole.pending.guard(self._whole.parameters if is_pending else self._whole.filled)
@@ -376,6 +380,7 @@ class TrainingSession(Session):
         self.weights.written()
         with super().writing(call, names):
             yield
+        self.weights.engine_rests()
 
     def zero_grad(self, names: Collection[str], set_to_none: bool) -> None:
         self.require_not_summoned("zero_grad")
@@ -389,7 +394,6 @@ class TrainingSession(Session):
             self._used.discard(names)
             self._whole.filled.difference_update(names)
             self._views = None
-        self._whole.pending.lift()
         self._guard_whole_gradients()
 
     def drop_all_gradients(self) -> None:

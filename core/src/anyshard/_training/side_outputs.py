@@ -6,6 +6,7 @@ An engine gathers a unit for backward only when autograd reaches a tensor that i
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import nn
 
 from anyshard._training.watcher import search
 
-_USUAL = frozenset(vars(nn.Module()))
+_USUAL = len(vars(nn.Module()))
 _ATOMS = (int, float, str, type(None))
 
 
@@ -23,11 +24,12 @@ def sequence_number() -> int:
 
 
 def attributes(modules: Iterable[nn.Module]) -> list[Any]:
+    """The values of those that were set after `nn.Module.__init__`."""
     return [
         value
         for module in modules
-        for name, value in vars(module).items()
-        if name not in _USUAL and not isinstance(value, _ATOMS) and not name.startswith("__")
+        for name, value in islice(module.__dict__.items(), _USUAL, None)
+        if not isinstance(value, _ATOMS) and not name.startswith("__")
     ]
 
 

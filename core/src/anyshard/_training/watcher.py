@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,6 +66,7 @@ class BackwardWatcher:
         self.on_gradient: list[Callable[[str], None]] = []
         self.on_end: list[Callable[[], None]] = []
         """Called after the engine's own autograd callbacks."""
+        self._on_first_gradient: Callable[[], None] = lambda: None
         self._running = False
         self._ending = False
         self._hooks: dict[str, Callable[..., None]] = {}
@@ -82,7 +84,7 @@ class BackwardWatcher:
 
     def _hook(self, name: str) -> Callable[..., None]:
         if name not in self._hooks:
-            self._hooks[name] = weakly(self._arrived, name)
+            self._hooks[name] = partial(_arrived, weakref.ref(self), name)
         return self._hooks[name]
 
     def _start(self) -> None:
@@ -100,15 +102,6 @@ class BackwardWatcher:
         """Forget a pass that raised, and so never ended."""
         self._running = False
 
-    def _arrived(self, name: str, _: Any) -> None:
-        if self._ending:
-            return
-        if not self._running:
-            self._start()
-        self.reached.add(name)
-        for listener in self.on_gradient:
-            listener(name)
-
     def _end(self) -> None:
         self._ending = True
         try:
@@ -116,3 +109,17 @@ class BackwardWatcher:
                 listener()
         finally:
             self._running = self._ending = False
+
+
+def _arrived(reference: weakref.ref[BackwardWatcher], name: str, _: Any) -> None:
+    """It runs for each gradient, so it is one call deep."""
+    watcher = reference()
+    if watcher is None or watcher._ending:
+        return
+    if not watcher._running:
+        watcher._start()
+    if not watcher.reached:
+        watcher._on_first_gradient()
+    watcher.reached.add(name)
+    for listener in watcher.on_gradient:
+        listener(name)

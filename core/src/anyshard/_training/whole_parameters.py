@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from anyshard._proxies.pending_gradients import PendingGradients
+from anyshard._proxies.pending_gradients import RAW_GRAD, PendingGradients
 from anyshard._training.used_parameters import UsedParameters
 from anyshard._training.watcher import weakly
 
@@ -69,12 +69,11 @@ class WholeParameters:
     def _before_read(self, name: str) -> None:
         if not self._finish():
             return
-        self.pending.lift([name])
         if name in self.filled and name not in self._used:
-            self.parameters[name].grad = None
+            RAW_GRAD.__set__(self.parameters[name], None)
         self.filled.discard(name)
 
     def _written(self, name: str) -> None:
         self.filled.discard(name)
-        if torch._C.TensorBase.grad.__get__(self.parameters[name]) is None:  # type: ignore[union-attr]
+        if RAW_GRAD.__get__(self.parameters[name]) is None:
             self._used.discard([name])

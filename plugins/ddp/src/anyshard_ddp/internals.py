@@ -71,7 +71,7 @@ class BackwardDrivenDDP(DistributedDataParallel):
                     "first; no earlier pass did that. Checkpoint with use_reentrant=False."
                 )
         self._arrived[name] = None
-        if self._overlaps:
+        if self._overlaps and len(self._arrived) == 1:
             self._arm()
 
     def _arm(self) -> None:

@@ -5,7 +5,8 @@ Its own hooks reduce in the order that gradients arrive, so ranks whose graphs d
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 
@@ -32,8 +33,9 @@ class Reduction:
         """Call this last, so that the units have given their gradients when a pass ends."""
         if self._stage == 2:
             self._watcher.on_gradient.append(weakly(self._give_ready))
+            flush = weakly(self._flush)
             for name, parameter in self.gradients.trained.items():
-                parameter.register_hook(weakly(self._make_room, name))
+                parameter.register_hook(partial(_make_room, self._given, flush, name))
         self._watcher.on_end.append(weakly(self._end_pass))
 
     def give(self, name: str, gradient: torch.Tensor) -> None:
@@ -63,11 +65,6 @@ class Reduction:
         self.gradients.clear()
         self._partitions.drop_gradients()
 
-    def _make_room(self, name: str, gradient: object) -> None:
-        """Under reentrant checkpointing a second gradient may come, which `.grad` must not take."""
-        if name in self._given:
-            self._flush()
-
     def _give_ready(self, name: str) -> None:
         while self._watcher.syncing and self._queue and self._queue[-1] in self._watcher.reached:
             ready = self._queue.pop()
@@ -87,4 +84,11 @@ class Reduction:
         self._partitions.flush()
         for parameter in frozen:
             parameter.requires_grad_(False)
-        self._given, self._queue = set(), list(self.gradients.trained)
+        self._given.clear()
+        self._queue = list(self.gradients.trained)
+
+
+def _make_room(given: set[str], flush: Callable[[], None], name: str, gradient: object) -> None:
+    """Under reentrant checkpointing a second gradient may come, which `.grad` must not take."""
+    if name in given:
+        flush()
