@@ -30,7 +30,7 @@ SHRUNK = {
     r"num_experts_per_tok(en)?": 2,
     r"n_group|topk_group|first_k_dense_replace": 1,
     r"(q|kv)_lora_rank": 16,
-    r"rotary_dim": 8,
+    r"rotary_dim|mamba_(chunk_size|d_state)": 8,
     r"max_position_embeddings|n_positions": 128,
     r"max_source_positions": 16,
     r"image_size": 64,

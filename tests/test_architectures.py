@@ -31,13 +31,20 @@ SLICE = [
     "diffusers:DiTTransformer2DModel",
     "diffusers:VQModel",
 ]
+# Deep ReLU nets on BatchNorm, which in fp32 blow the last bit of the clip's norm up past 1e-5.
+# They run in fp64, and so not on ZeRO.
+IN_FP64 = ("image:hgnet_v2", "image:regnet", "image:textnet")
 SWEEP = bool(os.environ.get("ANYSHARD_SWEEP"))
 
 
 def loss_of(model, inputs, step, rank):
     torch.manual_seed(10 * step + rank), np.random.seed(10 * step + rank)
-    device = anyshard.init().device
-    output = model(**tree_map_only(torch.Tensor, lambda t: t.to(device), inputs()))
+    device, dtype = anyshard.init().device, next(model.parameters()).dtype
+
+    def placed(tensor):
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+    output = model(**tree_map_only(torch.Tensor, placed, inputs()))
     if getattr(output, "loss", None) is not None:
         return output.loss
     return sum((tensor - 0.5).square().mean() for tensor in tree_leaves(output[0]))
@@ -68,12 +75,12 @@ def compare(name, report):
     try:
         torch.manual_seed(0)
         model, inputs = architectures.built(name)
-        model = model.float().to(world.device).train()
+        model = (model.double() if name in IN_FP64 else model.float()).to(world.device).train()
         expected = dict(trained(copy.deepcopy(model), inputs, range(world.size)).named_parameters())
     except Exception as error:
         report.write_text(f"plain torch: {error!r:.100}")
         return
-    for backend in ENGINES:
+    for backend in [b for b in ENGINES if name not in IN_FP64 or "zero" not in b]:
         wrapped = anyshard.wrap(copy.deepcopy(model), backend)
         trained(wrapped, inputs, [world.rank], anyshard.prepare_optimizer)
         # Buffers differ where one process runs the ranks' batches in turn.

@@ -215,6 +215,9 @@ def _on_first(
         return function(source.placeholder(), *rest, **kwargs)
     if operation.needs is Needs.STRIDES:
         example = torch.empty_strided(proxy.shape, source.split.strides, device="meta")
+        if torch._guards.CompileContext.try_get() is not None:
+            # The compiler asks here for the strides that its guards will read natively.
+            example = source.placeholder()
         return function(example, *rest, **kwargs)
     if operation.needs is Needs.CONVERSION:
         return _converted(operation, function, proxy, rest, kwargs)

@@ -14,6 +14,7 @@ from anyshard._distributed.peers import Peers
 from anyshard._errors import CheckpointError, listing
 from anyshard._facade.view import ModelView
 from anyshard._patching import replaced
+from anyshard._shards.layouts import set_data
 from anyshard._shards.names import ModelMap
 from anyshard._storage.disk import as_path
 from anyshard._weights import matching, sources
@@ -77,10 +78,7 @@ class MetaLoad:
                     module._buffers[attribute] = self._computed[id(buffer)]
         for layer in self._adapters:
             for parameter in (p for part in _lora_parts(layer) for p in part.parameters()):
-                blank = nn.Parameter(
-                    torch.zeros_like(parameter, device="cpu"), parameter.requires_grad
-                )
-                torch.utils.swap_tensors(parameter, blank)
+                set_data(parameter, torch.zeros_like(parameter, device="cpu"))
             for adapter in layer.r:
                 layer.reset_lora_parameters(adapter, self._lora_start(adapter))
 

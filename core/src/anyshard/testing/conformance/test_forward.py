@@ -49,6 +49,11 @@ def fused(model, x, rank):
     return Projected.apply(model.features(x), model.head.weight).square().mean()
 
 
+def compiled(model, x, rank):
+    loss = torch.compile(lambda h, weight: (h @ weight.T).square().mean(), backend="aot_eager")
+    return loss(model.features(x), model.head.weight)
+
+
 def layer_by_layer(model, x, rank):
     x = model.stem(x)
     for block in model.blocks:
@@ -64,7 +69,7 @@ def penalty_alone(model, x, rank):
 @on_ranks(hooks="wrap, gradients")
 def test_parts_may_be_called_and_weights_read_outside_forward(backend, ranks):
     twin = Twin(backend)
-    for twin.loss in (chunked, fused, layer_by_layer, penalty_alone):
+    for twin.loss in (chunked, fused, compiled, layer_by_layer, penalty_alone):
         with torch.no_grad():
             twin.model(batch(0))
             assert_close(*(twin.loss(model, batch(0), 0) for model in twin), "The loss")
