@@ -52,6 +52,8 @@ def shrink(config):
                 setattr(config, name, small)
             elif isinstance(value, list) and len(value) == layers and "layer" in name:
                 setattr(config, name, [value[0], value[-1]])
+    if config.model_type == "textnet":
+        config.image_size = (64, 64)
     return config
 
 
