@@ -8,6 +8,8 @@ CONFORMANCE := anyshard.testing.conformance
 SUITE := $(PYTEST) tests --pyargs $(CONFORMANCE)
 # The oldest and the newest torch that the packages declare and that have been run.
 TORCH_VERSIONS ?= 2.11.0 2.16.0
+# Only its optimizers are used. The rest needs torchvision, so transformers must not find it.
+TIMM := 'timm>=1.0.32,<1.1' --no-deps --upgrade --target
 # Without cached bytecode, every rank of every test would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -29,7 +31,7 @@ test-quick: .venv/installed-dev
 
 sweep: .venv/installed-dev
 	ANYSHARD_SWEEP=1 ANYSHARD_ORDERS=144 $(BIN)/python $(PYTEST) \
-	  tests/test_call_orders.py tests/test_architectures.py
+	  tests/test_call_orders.py tests/test_architectures.py tests/test_optimizer_sweep.py
 
 demo-simulated-gpu: .venv/installed
 	$(SIMULATED) examples/demo.py --device cuda $(if $(TEXT),--text '$(TEXT)')
@@ -65,6 +67,7 @@ test-torch-versions: .venv/installed
 	set -e; for version in $(TORCH_VERSIONS); do \
 	  $(BIN)/uv venv --quiet --allow-existing --seed --python $(BIN)/python .venv-$$version; \
 	  $(BIN)/uv pip install --quiet --compile-bytecode --python .venv-$$version torch==$$version $(EDITABLE) -r requirements-dev.txt; \
+	  $(BIN)/uv pip install --quiet --python .venv-$$version $(TIMM) .venv-$$version/apart; \
 	  .venv-$$version/bin/python $(SUITE); \
 	done
 
@@ -77,4 +80,5 @@ test-torch-versions: .venv/installed
 
 .venv/installed-dev: .venv/installed requirements-dev.txt
 	$(PIP) -r requirements-dev.txt
+	$(PIP) $(TIMM) .venv/apart
 	touch $@

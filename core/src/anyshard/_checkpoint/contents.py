@@ -22,13 +22,17 @@ from anyshard._ema import EMA, averages_of, view_of_ema
 from anyshard._errors import ConfigError, StateError, require
 from anyshard._facade.registry import handle_of, view_of
 from anyshard._facade.view import ModelView
-from anyshard._optim import optimizer_state
+from anyshard._optim import optimizer_state, state_trees
 from anyshard._optim.optimizer import PreparedOptimizer, binding_of
 from anyshard._shards.regions import Region
 from anyshard._shards.shard import Shard
 from anyshard._storage.tensor_file import dtype_name
 from anyshard._weights.adapters import describe_exports
 from anyshard._weights.packaging import is_peft
+
+
+OUTLINED_OPTIONS = "anyshard.outlines"
+"""The key in a saved group for the options that are no plain data."""
 
 
 class Piece(NamedTuple):
@@ -44,6 +48,8 @@ class Contents:
     states: dict[str, Any]
     rank_states: dict[str, Any]
     trainable_only: bool
+    loaded: dict[str, set[str]] = attrs.field(factory=dict, init=False)
+    """By model, the tensors that a trainable-only checkpoint had. They may be frozen by now."""
     _exports: dict[tuple[str, ...], Any] = attrs.field(factory=dict, init=False)
 
     @classmethod
@@ -108,6 +114,7 @@ class Contents:
 
     def pieces(self, peers: Peers) -> list[Piece]:
         """Live views of all that this rank writes. Nothing is communicated."""
+        self._require_finished_steps()
         alike: list[tuple[Key, Shard]] = []
         pieces: list[Piece] = []
         metadata: dict[str, Any] = {"models": {}, "optimizers": {}, "states": {}}
@@ -150,6 +157,17 @@ class Contents:
         # Wide types first, so that every tensor is aligned in the file.
         return sorted(pieces, key=lambda piece: -piece.data.itemsize)
 
+    def step_states(self) -> list[Any]:
+        stepped = [s for o in self.optimizers.values() for s, _ in binding_of(o).members]
+        return [s.step_state for s in (*(view.session for view in self.views().values()), *stepped)]
+
+    def _require_finished_steps(self) -> None:
+        if any(state.unfinished_step for state in self.step_states()):
+            raise StateError(
+                "An optimizer's step raised or is still running, so some weights have taken it and "
+                "others have not. Resume from the last checkpoint, or export() them as they are."
+            )
+
     def _model(self, title: str, view: ModelView) -> tuple[dict[str, Shard], dict[str, Any]]:
         shards, extras, trainable = (
             view.state_shards(),
@@ -159,6 +177,7 @@ class Contents:
         first: dict[str, str] = {}
         aliases = {key: first.setdefault(name, key) for key, name in view.keys().items()}
         frozen = view.model.slots.keys() - trainable if self.trainable_only else set()
+        frozen -= self.loaded.get(title, set())
         frozen |= {name + end for name in frozen for end in view.session.parts(name)}
         variant = (title, *root.active_adapters) if is_peft(root := view.root) else (title,)
         if variant not in self._exports:
@@ -166,6 +185,7 @@ class Contents:
         entry = {
             "aliases": {key: kept for key, kept in aliases.items() if key != kept},
             "omitted": [key for name, key in first.items() if name in frozen],
+            "trainable_only": self.trainable_only,
             "extra": {
                 key: extras[name].get_extra_state() for name, key in first.items() if name in extras
             },
@@ -182,23 +202,35 @@ def _optimizer(
     bound = binding_of(optimizer)
     bound.require_usable()
     entry: dict[str, Any] = {}
-    for name, key, value, speaks in optimizer_state.views(bound):
-        if type(key) is not str:
-            raise StateError(
-                f"The optimizer's state of {name!r} has the key {key!r}; keys must be strings."
-            )
-        if isinstance(value, Shard):
-            yield ("optimizers", title, name, key), value
+    for name, key, outline, shards, speaks in optimizer_state.entries(bound):
+        if outline == optimizer_state.TENSOR:
+            yield ("optimizers", title, name, key), shards[0]
+            continue
+        state_trees.require_restorable(outline, bound.local)
+        for index, shard in enumerate(shards):
+            yield ("optimizers", title, name, key, str(index)), shard
+        if speaks and outline[0] == "value":
+            entry.setdefault("values", []).append([name, key, outline[1]])
         elif speaks:
-            entry.setdefault("values", []).append([name, key, value])
-    if optimizer_state.widest_peers(bound).rank == 0:
-        scale = bound.loss_scale
-        entry |= {
-            "groups": optimizer_state.describe_groups(bound),
-            "loss_scale": scale and scale.state_dict(),
-        }
+            entry.setdefault("outlines", []).append([name, key, outline])
+    if bound.peers.rank == 0:
+        scale, groups = bound.loss_scale, optimizer_state.describe_groups(bound)
+        entry |= {"groups": groups, "loss_scale": scale and scale.state_dict()}
+        for group in groups:
+            _outline_objects(group, bound.local)
     if entry:
         metadata[title] = entry
+
+
+def _outline_objects(group: dict[str, Any], optimizer: torch.optim.Optimizer) -> None:
+    """A function among the options is a setting, and stays that of the optimizer that loads."""
+    for key, value in list(group.items()):
+        outline, tensors = state_trees.split(value)
+        if callable(value) or state_trees.has_objects(outline):
+            del group[key]
+        if state_trees.has_objects(outline):
+            state_trees.require_restorable(outline, optimizer)
+            group.setdefault(OUTLINED_OPTIONS, {})[key] = outline, tensors
 
 
 def _own_share(shards: list[tuple[Key, Shard]]) -> Iterator[Piece]:

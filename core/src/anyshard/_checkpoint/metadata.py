@@ -18,7 +18,12 @@ def read_metadata(reader: Reader) -> dict[str, Any]:
             for title, entry in metadata["models"].items():
                 _merge_model(merged["models"].setdefault(title, entry), entry)
             for title, entry in metadata["optimizers"].items():
-                empty: dict[str, Any] = {"values": [], "groups": [], "loss_scale": None}
+                empty: dict[str, Any] = {
+                    "values": [],
+                    "outlines": [],
+                    "groups": [],
+                    "loss_scale": None,
+                }
                 _merge_optimizer(merged["optimizers"].setdefault(title, empty), entry)
     except (KeyError, TypeError, AttributeError) as error:
         raise DamagedError(f"The metadata in {reader.folder} is malformed: {error!r}.") from error
@@ -34,6 +39,7 @@ def _merge_model(into: dict[str, Any], entry: dict[str, Any]) -> None:
 
 def _merge_optimizer(into: dict[str, Any], entry: dict[str, Any]) -> None:
     into["values"] += entry.get("values", [])
+    into["outlines"] += entry.get("outlines", [])
     into["loss_scale"] = into["loss_scale"] or entry.get("loss_scale")
     for index, group in enumerate(entry.get("groups", [])):
         if index < len(into["groups"]):

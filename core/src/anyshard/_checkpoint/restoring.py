@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from anyshard._checkpoint import manifest
-from anyshard._checkpoint.contents import Contents, restore_random_state
+from anyshard._checkpoint.contents import OUTLINED_OPTIONS, Contents, restore_random_state
 from anyshard._checkpoint.manifest import Key
 from anyshard._checkpoint.metadata import read_metadata
 from anyshard._checkpoint.reader import Reader, Wanted
@@ -17,7 +17,7 @@ from anyshard._distributed.peers import Peers
 from anyshard._ema import EMA, averages_of
 from anyshard._errors import CheckpointError, StateError, listing
 from anyshard._facade.view import ModelView
-from anyshard._optim import optimizer_state
+from anyshard._optim import optimizer_state, state_trees
 from anyshard._optim.optimizer import PreparedOptimizer, binding_of
 from anyshard._shards.shard import Shard
 
@@ -25,7 +25,7 @@ from anyshard._shards.shard import Shard
 class Restore:
     def __init__(self, reader: Reader, contents: Contents, peers: Peers) -> None:
         """Plan and verify this rank's part. Nothing is communicated."""
-        self._reader, self._peers = reader, peers
+        self._reader, self._contents, self._peers = reader, contents, peers
         self._wanted: list[Wanted] = []
         self._user_states: list[Callable[[], object]] = []
         self._reads: list[Callable[[], object]] = []
@@ -55,6 +55,8 @@ class Restore:
             for view, names in self._written:
                 stack.enter_context(view.writing(call, names))
             self._peers.agree(call, partial(_run_all, self._reads), CheckpointError)
+        for state in self._contents.step_states():
+            state.unfinished_step = False
         if self._own is not None:
             restore_random_state(self._own["random"])
         for title, omitted in self._omitted.items():
@@ -114,26 +116,35 @@ class Restore:
         self._written.append((view, {shard.name for shard in wanted.values()}))
         if entry["omitted"]:
             self._omitted[title] = entry["omitted"]
+        if self._contents.trainable_only and (entry["omitted"] or entry.get("trainable_only")):
+            stored = {shard.name for key, shard in wanted.items() if (key,) in saved}
+            self._reads.append(partial(self._contents.loaded.__setitem__, title, stored))
 
     def _plan_optimizer(self, title: str, optimizer: PreparedOptimizer) -> None:
         bound = binding_of(optimizer)
         bound.require_usable("load")
         entry = self._entry("optimizers", title)
+        for group in entry["groups"]:
+            for key, (outline, tensors) in group.pop(OUTLINED_OPTIONS, {}).items():
+                group[key] = state_trees.join(outline, tensors, {}, bound.local)
         restoring = optimizer_state.Restoring(bound, entry["groups"])
 
-        def read(name: str, key: str, wanted: Wanted) -> None:
+        def read(name: str, key: str, index: int, wanted: Wanted) -> None:
             spec = self._reader.manifest.tensors[wanted.key].spec
-            self._reader.read(wanted, restoring.target(name, key, *spec))
+            self._reader.read(wanted, restoring.target(name, key, index, *spec))
 
-        for (name, key), saved in self._reader.manifest.under("optimizers", title).items():
-            full = ("optimizers", title, name, key)
-            (self.claimed if name in bound.parameters else self.unclaimed).add(full)
-            if name in restoring.held:
-                self._wanted.append(
-                    self._reader.plan(full, restoring.region(name, key, saved.spec.shape))
-                )
-                self._reads.append(partial(read, name, key, self._wanted[-1]))
-        self._reads += [partial(restoring.set_value, *value) for value in entry["values"]]
+        for (name, key, *inner), saved in self._reader.manifest.under("optimizers", title).items():
+            full = ("optimizers", title, name, key, *inner)
+            is_known = name == optimizer_state.SHARED or name in bound.parameters
+            (self.claimed if is_known else self.unclaimed).add(full)
+            if restoring.wants(name):
+                wanted = self._reader.plan(full, restoring.region(name, key, saved.spec.shape))
+                self._wanted.append(wanted)
+                self._reads.append(partial(read, name, key, int(inner[0]) if inner else 0, wanted))
+        for name, key, outline in entry["outlines"]:
+            restoring.set_outline(name, key, outline)
+        for name, key, value in entry["values"]:
+            self._reads.append(partial(restoring.set_value, name, key, value))
         self._reads.append(restoring.commit)
         if bound.loss_scale is not None and entry["loss_scale"] is not None:
             self._reads.append(partial(bound.loss_scale.load_state_dict, entry["loss_scale"]))

@@ -6,8 +6,9 @@ A mismatched collective hangs or aborts the process, so the check uses the group
 from __future__ import annotations
 
 import time
+import zlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -90,3 +91,8 @@ def _compare_calls(group: dist.ProcessGroup, call: str) -> bytes:
     store.delete_key(mine)
     _rounds[group] = number + 1
     return verdict
+
+
+def digest(keys: Iterable[str]) -> str:
+    """For the text of a call, so that the check notices ranks that ask for different tensors."""
+    return f"keys {zlib.crc32(repr(list(keys)).encode()):08x}"

@@ -102,15 +102,15 @@ class Peers:
         return sent.to(tensor.device)
 
     @torch.no_grad()
-    def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Give every rank the first rank's values."""
+    def broadcast(self, tensors: Iterable[torch.Tensor], *, source: int = 0) -> None:
+        """Give every rank the values of the first rank, or of the one at `source`."""
         if self.size == 1:
             return
         for bucket in _buckets(tensors, _BROADCAST_BUCKET_BYTES):
             parts = [tensor.contiguous().view(-1) for tensor in bucket]
             flat = parts[0] if len(parts) == 1 else torch.cat(parts)
             flat = flat.to(self.carrier(flat.device))
-            dist.broadcast(flat.view(torch.uint8), group=self.group, group_src=0)
+            dist.broadcast(flat.view(torch.uint8), group=self.group, group_src=source)
             if flat.data_ptr() != bucket[0].data_ptr():
                 _scatter_back(flat, bucket)
 

@@ -1,19 +1,19 @@
-"""The global gradient norm, and clipping by it, on shard views."""
+"""Gradient norms, and clipping by the global one, on shard views."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import TypeAlias
 
 import torch
 
+from anyshard._distributed.collective_check import digest
 from anyshard._distributed.peers import Peers
 from anyshard._errors import is_number, require
 from anyshard._facade.session import Session
-from anyshard._shards.norms import global_norm, scale_down
+from anyshard._shards.norms import as_norm_type, each_norm, global_norm, scale_down
 
 Members: TypeAlias = Sequence[tuple[Session, Collection[str]]]
 """Sessions on the same ranks, each with the names of the parameters that count."""
@@ -22,10 +22,9 @@ Members: TypeAlias = Sequence[tuple[Session, Collection[str]]]
 def clip_grad_norm(members: Members, max_norm: float | None, norm_type: float) -> torch.Tensor:
     valid = max_norm is None or (is_number(max_norm) and max_norm >= 0)
     require(valid, "max_norm", "a number of at least 0, or None to only measure", max_norm)
-    norm_type = math.inf if norm_type == "inf" else norm_type  # type: ignore[comparison-overlap]
-    require(is_number(norm_type) and norm_type > 0, "norm_type", "above 0, or inf", norm_type)
+    norm_type = as_norm_type(norm_type)
     # Each backend's hook encloses the next, so that any of them can refuse or take over.
-    run = partial(_clip, members, max_norm, float(norm_type))
+    run = partial(_clip, members, max_norm, norm_type)
     for session, _ in members:
         hook, engine = session.hooks.clip, session.engine
         run = partial(hook, engine=engine, max_norm=max_norm, norm_type=norm_type, default=run)
@@ -69,3 +68,12 @@ def _clip(members: Members, max_norm: float | None, norm_type: float) -> torch.T
 def _is_whole_everywhere(session: Session, names: Collection[str]) -> bool:
     ranks = session.all_stages.size
     return ranks == 1 or all(session.at_rest[name].replicas == ranks for name in names)
+
+
+def grad_norms(session: Session, keys: Mapping[str, str], kind: float) -> dict[str, torch.Tensor]:
+    norm_type, pieces, used = as_norm_type(kind), session.gradients(), session.used_gradients()
+    own = [pieces.get(name) if session.at_rest[name].owner else None for name in keys.values()]
+    present = [name in used for name in keys.values()]
+    with session.announced(f"grad_norms({digest(keys)})"):
+        norms = each_norm(own, present, norm_type, session.peers, session.device)
+    return {key: norm for key, norm in zip(keys, norms, strict=True) if norm is not None}

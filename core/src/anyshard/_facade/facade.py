@@ -19,7 +19,7 @@ from anyshard._facade.session import Session, StepState, unwrap
 from anyshard._facade.view import ModelView
 from anyshard._plugins.declarations import API_VERSION, Backend
 from anyshard._plugins.discovery import hook_relay
-from anyshard._shards.names import Include, layers
+from anyshard._shards.names import Include, layers, select
 
 if TYPE_CHECKING:
     from anyshard._shards.pieces import LoadResult
@@ -128,6 +128,13 @@ class Facade:
         names = view.parameter_keys().values()
         return clipping.clip_grad_norm([(view.session, names)], max_norm, norm_type)
 
+    def grad_norms(
+        self, norm_type: float = 2.0, include: Include = None
+    ) -> dict[str, torch.Tensor]:
+        """Collective. The norm of each parameter's gradient, for those that have one."""
+        view = self._view()
+        return clipping.grad_norms(view.session, select(view.parameter_keys(), include), norm_type)
+
     def summon_full_parameters(
         self,
         params: Iterable[str | torch.Tensor] | None = None,
@@ -135,13 +142,12 @@ class Facade:
         recurse: bool = True,
         writeback: bool = True,
         dtype: Literal["master", "compute"] = "master",
+        with_grads: bool = False,
     ) -> AbstractContextManager[Any]:
-        """Collective. Yield the user's module with whole parameters."""
+        """Collective. Yield the user's module with whole parameters, and gradients if asked."""
         from anyshard._facade import summoning
 
-        return summoning.summon(
-            self._view(), params, recurse=recurse, writeback=writeback, dtype=dtype
-        )
+        return summoning.summon(self._view(), params, recurse, writeback, dtype, with_grads)
 
     def state_dict(self, scope: StateScope = "full", *, include: Include = None) -> dict[str, Any]:
         """CPU copies under the plain model's keys. Collective, unless `scope` is "sharded"."""

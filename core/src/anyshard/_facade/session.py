@@ -12,6 +12,7 @@ import attrs
 import torch
 from torch import nn
 
+from anyshard._distributed.options import StepOptions
 from anyshard._distributed.peers import Peers
 from anyshard._errors import StateError
 from anyshard._plugins.declarations import Backend, Found
@@ -47,6 +48,8 @@ class StepState:
     clip_norms: dict[str, torch.Tensor] = attrs.field(factory=dict)
     """For each parameter, the norm that its gradient was clipped at. The next step checks it."""
     summoned: OpenSummon | None = None
+    unfinished_step: bool = False
+    """Whether an optimizer is changing the weights, or raised as it did."""
 
 
 class Session:
@@ -185,9 +188,13 @@ class Session:
             self.peers.average_gradients([p for p in self.unmanaged.values() if p.requires_grad])
         return {**managed, **{n: p.grad for n, p in self.unmanaged.items() if p.grad is not None}}
 
-    def begin_step(self) -> Collection[str] | None:
-        """The parameters that some rank gave a gradient since `zero_grad`, if that is known."""
-        return None
+    def begin_step(self, options: StepOptions) -> None:
+        """Collective. The ranks agree on the optimizer's options, and on what was used."""
+        options.agree(self.peers)
+
+    def used_gradients(self) -> Mapping[str, torch.Tensor]:
+        """Only those of parameters that were used: on this rank, or after `begin_step` on any."""
+        return self.gradients()
 
     def zero_grad(self, names: Collection[str], set_to_none: bool) -> None:
         self.require_not_summoned("zero_grad")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from anyshard._distributed.collective_check import digest
 from anyshard._errors import listing, require
 from anyshard._facade.view import ModelView
 from anyshard._shards import quantized
@@ -33,11 +33,6 @@ SCOPES = ("full", "rank0", "sharded")
 
 def require_scope(scope: str) -> None:
     require(scope in SCOPES, "scope", f"one of {listing(SCOPES)}", scope)
-
-
-def digest(keys: Iterable[str]) -> str:
-    """Lets the collective check notice ranks that ask for different tensors."""
-    return f"keys {zlib.crc32(repr(list(keys)).encode()):08x}"
 
 
 def state_dict(view: ModelView, scope: str, include: Include) -> dict[str, Any]:

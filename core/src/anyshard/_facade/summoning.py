@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
@@ -17,14 +17,16 @@ from anyshard._facade.view import ModelView
 from anyshard._patching import (
     REMOVED,
     around_forward,
+    buffers_copied,
     hooks_suspended,
     open_stack,
     replaced,
     shadowed,
 )
-from anyshard._shards.gathering import Gathering
+from anyshard._shards.gathering import whole_copies
 from anyshard._shards.layouts import has_own_storage, parameter_like
-from anyshard._shards.shard import Shard
+from anyshard._shards.shard import Shard, fill_from
+from anyshard._shards.whole_gradients import SummonedGradients
 
 _CALL = "summon_full_parameters"
 
@@ -37,6 +39,7 @@ class Summoned:
         self.shown: dict[str, bool] = {}
         """The parameters that are whole now, and whether in master precision."""
         self.compute = False
+        self.with_grads: set[str] = set()
         session.hooks.reshard(engine=session.engine)
         self._at_rest = session.at_rest
         self._trainable = set(session.trainable())
@@ -46,9 +49,8 @@ class Summoned:
         for name, is_master in self.shown.items():
             if is_master:
                 whole = self._current(name)
-                views[name] = attrs.evolve(
-                    views[name], data=views[name].region.cut(whole), whole=whole
-                )
+                piece = views[name].region.cut(whole)
+                views[name] = attrs.evolve(views[name], data=piece, whole=whole)
         return views
 
     @contextmanager
@@ -60,8 +62,8 @@ class Summoned:
         # Where the whole tensor is at hand, edits can go straight into it.
         live = {n: w.data for n in names if writeback and (w := views[n].whole) is not None}
         copied = [views[name] for name in names if name not in live]
-        gathered = all(view.whole is not None for view in copied)
-        wholes = live | dict(self._gather(copied, compute, locally=gathered))
+        dtype = session.compute_dtype if compute else lambda name: None
+        wholes = live | whole_copies(copied, session.peers, _CALL, session.device, dtype)
         edited: dict[str, torch.Tensor] = {}
         try:
             with ExitStack() as stack:
@@ -73,7 +75,8 @@ class Summoned:
                 finally:
                     edited = {name: self._current(name) for name in names if writeback}
         finally:
-            self._write_back(edited, views)
+            for name, whole in edited.items():
+                fill_from(views[name], whole)
             if any(views[name].whole is None for name in edited):
                 session.hooks.publish(engine=session.engine, names=edited)
 
@@ -96,19 +99,6 @@ class Summoned:
 
         for module in needs:
             stack.enter_context(around_forward(module, enter))
-
-    def _gather(
-        self, views: list[Shard], compute: bool, *, locally: bool
-    ) -> Iterable[tuple[str, torch.Tensor]]:
-        session = self.session
-        dtype = session.compute_dtype if compute else lambda name: None
-        if not locally:
-            return Gathering(views, session.peers, _CALL, via=session.device, dtype=dtype)
-        wholes = ((view.name, view.whole.detach()) for view in views if view.whole is not None)
-        return [
-            (name, whole.to(dtype(name) if whole.is_floating_point() else None, copy=True))
-            for name, whole in wholes
-        ]
 
     def _install(
         self, stack: ExitStack, name: str, whole: torch.Tensor, *, is_master: bool
@@ -144,14 +134,6 @@ class Summoned:
             )
         return tensor.data
 
-    @staticmethod
-    def _write_back(edited: dict[str, torch.Tensor], views: dict[str, Shard]) -> None:
-        for name, whole in edited.items():
-            view = views[name]
-            for target, source in ((view.whole, whole), (view.data, view.region.cut(whole))):
-                if target is not None and target.data_ptr() != source.data_ptr():
-                    target.data.copy_(source)
-
 
 def _refuse_backward(gradient: torch.Tensor) -> None:
     raise StateError(f"Backward cannot run on what {_CALL} shows. Train outside of it.")
@@ -159,28 +141,50 @@ def _refuse_backward(gradient: torch.Tensor) -> None:
 
 @contextmanager
 def summon(
-    view: ModelView, params: Any, *, recurse: bool, writeback: bool, dtype: str
+    view: ModelView, params: Any, recurse: bool, writeback: bool, dtype: str, with_grads: bool
 ) -> Iterator[nn.Module]:
     require(dtype in ("master", "compute"), "dtype", "'master' or 'compute'", dtype)
     if dtype == "compute" and writeback:
         raise ConfigError("dtype='compute' would round the masters. Pass writeback=False with it.")
     session = view.session
     names = [name for name in _choose(view, params, recurse) if name not in session.quantized]
-    session.peers.check_collective(f"{_CALL}({len(names)} parameters, {writeback=}, {dtype=})")
+    asked = f"{len(names)} parameters, {writeback=}, {dtype=}, {with_grads=}"
+    session.peers.check_collective(f"{_CALL}({asked})")
+    outer = cast(Summoned | None, session.step_state.summoned)
+    if with_grads and outer and not outer.with_grads.issuperset(names):
+        raise StateError(f"Pass with_grads=True to the outermost {_CALL} too.")
     with ExitStack() as stack:
+        outermost = outer is None
+        if with_grads and outermost:
+            shards, found = {n: session.at_rest[n] for n in names}, session.gradients()
+            used, device = session.used_gradients(), session.device
+            gradients = SummonedGradients(shards, found, used, session.peers, device)
+            if writeback:
+                stack.callback(_keep_gradients, session, gradients)
         stack.enter_context(session.summoning(writeback))
-        outermost = session.step_state.summoned is None
+        later = stack.enter_context(ExitStack())
         if outermost:
             _set_engine_aside(session, stack)
         summoned = cast(Summoned, session.step_state.summoned)
         if not writeback:
-            _copy_buffers(session, stack)
+            stack.enter_context(buffers_copied(session.model.modules.values()))
         stack.enter_context(
             summoned.showing(names, writeback=writeback, compute=dtype == "compute")
         )
         if outermost:
             summoned.gather_as_they_run(stack)
+        if with_grads and outermost:
+            summoned.with_grads.update(names)
+            stack.enter_context(gradients.shown_on(session.model.parameter, later))
         yield view.root
+
+
+def _keep_gradients(session: Session, gradients: SummonedGradients) -> None:
+    for name, gradient in gradients.write_back(session.gradients()).items():
+        if gradient is None:
+            session.zero_grad([name], True)
+        else:
+            cast(torch.Tensor, session.visible(name)).grad = gradient
 
 
 def _set_engine_aside(session: Session, stack: ExitStack) -> None:
@@ -191,13 +195,6 @@ def _set_engine_aside(session: Session, stack: ExitStack) -> None:
         stack.enter_context(hooks_suspended(modules, "torch.distributed.tensor"))
     session.step_state.summoned = summoned
     stack.callback(setattr, session.step_state, "summoned", None)
-
-
-def _copy_buffers(session: Session, stack: ExitStack) -> None:
-    for module in dict.fromkeys(session.model.modules.values()):
-        for attribute, buffer in list(module._buffers.items()):
-            if buffer is not None:
-                stack.enter_context(replaced(module._buffers, attribute, buffer.clone()))
 
 
 def _choose(view: ModelView, params: Any, recurse: bool) -> list[str]:

@@ -2,70 +2,93 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn, get_args
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from anyshard._distributed.world import active_world
-from anyshard._errors import ConfigError, UnsupportedError, require
+from anyshard._errors import ConfigError, UnsupportedError, listing, require
 from anyshard._facade import clipping
 from anyshard._facade.facade import StateScope
 from anyshard._facade.handle import SessionHandle
-from anyshard._facade.registry import get_facade, handle_of, registered_handle, view_of
-from anyshard._facade.session import Session
-from anyshard._optim import optimizer_state
-from anyshard._optim.binding import OptimizerBinding, bind, innermost
+from anyshard._facade.registry import get_facade, registered_handle
+from anyshard._optim import state_dicts, wrappers
+from anyshard._optim.binding import OptimizerBinding
+from anyshard._optim.modes import Mode, StepOn
+from anyshard._optim.preparing import bind
+from anyshard._optim.stepping import Step
 from anyshard._training import global_hooks
 from anyshard._training.watcher import weakly
 
-Used = Mapping[Session, Collection[str] | None]
-"""For each session, the parameters that got a gradient; None where that is not known."""
+_READERS = ("_", "get_", "has_", "is_", "register_")
 
 
 class PreparedOptimizer(Optimizer):
-    """Steps the user's optimizer on this rank's pieces. Groups and hooks are the original's."""
+    """Steps the user's own optimizer on any engine. Groups and hooks are the original's."""
 
-    def __init__(self, original: Optimizer, modules: Mapping[str, nn.Module]) -> None:
+    def __init__(
+        self, original: Optimizer, modules: Mapping[str, nn.Module], step_on: StepOn = "auto"
+    ) -> None:
         self.step_skipped = False
         """Whether the last `step` met a non-finite gradient, and so changed nothing."""
-        self._original, self._given = original, dict(modules)
-        self._bind(again=False)
+        self._original, self._given, self._asked = original, dict(modules), step_on
+        self._running: Step | None = None
+        self._bind()
 
-    def _bind(self, *, again: bool) -> None:
-        optimizer, views = self._original, {key: view_of(m) for key, m in self._given.items()}
+    def _bind(self, *, wrapped_since: bool = False, grown: OptimizerBinding | None = None) -> None:
         with global_hooks.prepared_step():
-            bound = bind(optimizer, views, again=again)
-        bound.handles = [handle_of(module) for module in self._given.values()]
+            bound = bind(
+                self._original, self._given, self._asked, wrapped_since=wrapped_since, grown=grown
+            )
         self._binding = bound
         # An optimizer keeps its models alive, as it would their parameters.
         self._modules = [handle.module() for handle in bound.handles]
         self._plain = [m for m, h in zip(self._modules, bound.handles, strict=True) if not h.owned]
-        if any(handle.owned for handle in bound.handles):
-            vars(optimizer)["zero_grad"] = weakly(self.zero_grad)
-            # An optimizer that skips torch's constructor has no hooks.
-            if hasattr(innermost(optimizer), "_optimizer_step_pre_hooks"):
-                innermost(optimizer).register_step_pre_hook(global_hooks.refuse_own_step)
+        owned = any(handle.owned for handle in bound.handles)
+        if not owned and not any(view.is_lent for view in bound.parameters.values()):
+            return
+        inner = wrappers.without_trainer(self._original)
+        for member in (self._original, *wrappers.nest(inner).values()):
+            if list(map(id, member.param_groups)) == list(map(id, inner.param_groups)):
+                vars(member)["zero_grad"] = weakly(self.zero_grad)
+        # An optimizer that skips torch's constructor has no hooks.
+        hooks = vars(inner).get("_optimizer_step_pre_hooks")
+        if hooks is not None and global_hooks.refuse_own_step not in hooks.values():
+            inner.register_step_pre_hook(global_hooks.refuse_own_step)
 
     @property
     def _bound(self) -> OptimizerBinding:
         """A module that was plain at `prepare_optimizer` may have been wrapped since."""
         handles = filter(None, map(registered_handle, self._plain))
         if any(handle.owned and handle.current for handle in handles):
-            self._bind(again=True)
+            self._bind(wrapped_since=True)
         return self._binding
 
+    @property
+    def step_on(self) -> tuple[Mode, ...]:
+        """What each group is stepped on."""
+        return tuple(self._bound.group_modes)
+
     def __getattr__(self, name: str) -> Any:
-        if name in ("_original", "_bound", "_binding", "_plain"):
+        if name in ("_original", "_bound", "_binding", "_plain", "_running"):
             raise AttributeError(name)
         own = name != "state" and hasattr(self._original, name)
         found = getattr(self._original if own else self._bound.local, name)
-        # Schedule-free optimizers move the weights in these.
-        return self._writing({})(found) if name in ("train", "eval") else found
+        if not inspect.ismethod(found) or name.startswith(_READERS):
+            return found
+        # On the whole model, the proxies serve any method that only reads or edits the weights.
+        sees_pieces = not self._bound.is_plain and not self._bound.by_mode["model"]
+        steps = "step" in name and not self._bound.is_plain
+        if name in ("train", "eval") or steps or sees_pieces:
+            return functools.partial(self._run_method, found, steps)
+        return found
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "state":
@@ -76,77 +99,42 @@ class PreparedOptimizer(Optimizer):
             super().__setattr__(name, value)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        bound, scale = self._bound, self._bound.loss_scale
-        bound.require_usable("step")
-        if scale is not None and not self._is_all_clipped():
-            # Only to measure the norm, which shows an overflow.
-            clipping.clip_grad_norm(bound.members, float("inf"), 2.0)
-        gradients = {session: session.gradients() for session, _ in bound.members}
-        used = {session: session.begin_step() for session, _ in bound.members}
-        self.step_skipped = self._met_non_finite_norm()
-        if scale is not None:
-            scale.update(self.step_skipped)
-        # Schedulers warn unless they have seen their optimizer step.
-        vars(self._original)["_opt_called"] = True
-        if not self.step_skipped:
-            with global_hooks.prepared_step(), self._writing(used):
-                self._step_on(gradients, used)
+        """Collective. The optimizer gets a closure's loss as the mean over the ranks."""
+        with self._stepping("step", steps=True) as step:
+            loss = step.run(closure)
+        self.step_skipped = step.skipped
         return loss
 
-    def _step_on(self, gradients: Mapping[Session, Mapping[str, torch.Tensor]], used: Used) -> None:
-        lent = []
-        for view in self._bound.parameters.values():
-            holder, name, names = view.holder, view.shard.name, used[view.session]
-            if names is not None and name not in names:
-                holder.grad = None
-            elif view.is_separate and holder.numel() and name in gradients[view.session]:
-                holder.grad = gradients[view.session][name].to(holder)
-                lent.append(holder)
-        try:
-            self._bound.step()
-        finally:
-            for holder in lent:
-                holder.grad = None
+    def _run_method(self, method: Any, steps: bool, /, *args: Any, **kwargs: Any) -> Any:
+        if steps and self._bound.loss_scale is not None:
+            raise UnsupportedError(
+                f"Under fp16 an overflow could not undo {method.__name__}(). "
+                "Call step(closure), or use bf16."
+            )
+        with self._stepping(method.__name__, steps=steps) as step:
+            return step.run_method(functools.partial(method, *args, **kwargs))
 
     @contextmanager
-    def _writing(self, used: Used) -> Iterator[None]:
-        """Enclose the optimizer's changes to its tensors, and bring them to the engine."""
-        with ExitStack() as stack:
-            stack.enter_context(self._bound.on_holders())
-            if not self._bound.engine_runs_it:
-                for session, names in self._bound.members:
-                    stack.enter_context(session.writing("step", used.get(session) or names))
-            yield
-            for view in self._bound.parameters.values():
-                # `p.data = ...` leaves the shard behind.
-                if view.is_separate and view.holder.data_ptr() != view.shard.data.data_ptr():
-                    view.holder.data = view.shard.data.copy_(view.holder)
-
-    def _is_all_clipped(self) -> bool:
-        members = self._bound.members
-        return all(
-            names.keys() <= session.step_state.clip_norms.keys() for session, names in members
-        )
-
-    def _met_non_finite_norm(self) -> bool:
-        norms: dict[int, torch.Tensor] = {}
-        for session, names in self._bound.members:
-            clip_norms = session.step_state.clip_norms
-            for name in names:
-                if name in clip_norms:
-                    norm = clip_norms.pop(name)
-                    norms[id(norm)] = norm
-        if not norms:
-            return False
-        # Joined where the first one lies, so that the host waits at most once.
-        device = next(iter(norms.values())).device
-        return not torch.stack([norm.to(device) for norm in norms.values()]).isfinite().all()
+    def _stepping(self, name: str, *, steps: bool) -> Iterator[Step]:
+        self._bound.require_usable(name)
+        if len(self._bound.options) != len(self._bound.groups):
+            raise ConfigError(
+                "A group was added or removed past the prepared optimizer. "
+                "Call add_param_group on what prepare_optimizer returned."
+            )
+        if steps:
+            # Schedulers warn unless they have seen their optimizer step.
+            vars(self._original)["_opt_called"] = True
+        self._running = Step(self._bound, self._original, f"optimizer.{name}", steps=steps)
+        try:
+            yield self._running
+        finally:
+            self._running = None
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._running is not None and self._running.lending.is_open:
+            self._running.lending.zero_grad(set_to_none)
+            return
         self._bound.require_usable("zero_grad")
         # accelerate's optimizer skips this, and its step, between the micro-batches.
         if not getattr(getattr(self._original, "gradient_state", None), "sync_gradients", True):
@@ -162,17 +150,34 @@ class PreparedOptimizer(Optimizer):
     def state_dict(self, scope: StateScope = "sharded") -> dict[str, Any]:
         """State and groups by parameter name. Collective, unless `scope` is "sharded"."""
         self._bound.require_usable()
-        return optimizer_state.state_dict(self._bound, scope)
+        return state_dicts.state_dict(self._bound, scope)
 
     def load_state_dict(self, state: Mapping[str, Any] | None, *, from_rank0: bool = False) -> None:
         """Collective. Load a state of any scope; a full one may come from any backend."""
         self._bound.require_usable()
-        optimizer_state.load_state_dict(self._bound, state, from_rank0)
+        state_dicts.load_state_dict(self._bound, state, from_rank0)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
-        raise UnsupportedError(
-            "Add groups before prepare_optimizer, or prepare a second optimizer."
-        )
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Collective. The other groups keep their state."""
+        bound = self._bound
+        bound.require_usable("add_param_group")
+        if bound.engine_runs_it and not all(handle.owned for handle in bound.handles):
+            raise UnsupportedError(
+                "This engine has partitioned its optimizer for good. Give it all groups from the "
+                "start, or use anyshard.wrap."
+            )
+        bound.peers.check_collective("add_param_group")
+        # An engine that runs the optimizer deals out the parameters anew.
+        state = state_dicts.state_dict(bound, "full") if bound.engine_runs_it else None
+        self._original.add_param_group(param_group)
+        try:
+            self._bind(grown=bound)
+        except BaseException:
+            del self._original.param_groups[len(bound.groups) :]
+            raise
+        if state is not None:
+            added = state_dicts.state_dict(self._bound, "sharded")["param_groups"]
+            self.load_state_dict(state | {"param_groups": added})
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise UnsupportedError(
@@ -188,15 +193,20 @@ def binding_of(optimizer: PreparedOptimizer) -> OptimizerBinding:
 
 
 def prepare_optimizer(
-    optimizer: Optimizer, model: nn.Module | Mapping[str, nn.Module]
+    optimizer: Optimizer, model: nn.Module | Mapping[str, nn.Module], *, step_on: StepOn = "auto"
 ) -> PreparedOptimizer:
-    """Bind a torch optimizer to a wrapped module, or a dict of them; return the one to use."""
+    """Bind a torch optimizer to a wrapped module, or a dict of them; return the one to use.
+
+    Collective. The optimizer sees this rank's "shards", whole "parameters" that each have one
+    owner rank, or the whole "model". "auto" takes the cheapest that is known to be right.
+    """
     require(
         isinstance(getattr(optimizer, "param_groups", None), list),
         "optimizer",
         "a torch optimizer",
         type(optimizer),
     )
+    require(step_on in get_args(StepOn), "step_on", f"one of {listing(get_args(StepOn))}", step_on)
     if isinstance(optimizer, PreparedOptimizer):
         raise ConfigError("This optimizer is prepared already. Use it as it is.")
     modules = {"": model} if isinstance(model, nn.Module) else model
@@ -206,7 +216,7 @@ def prepare_optimizer(
     require(bool(named), "model", "a module, or a dict of modules by name", type(model))
     if len({id(get_facade(module)) for module in modules.values()}) < len(modules):
         raise ConfigError("The dict has the same module twice. Give each one once.")
-    prepared = PreparedOptimizer(optimizer, modules)
+    prepared = PreparedOptimizer(optimizer, modules, step_on)
     _warn_of_unshared(binding_of(prepared).handles)
     return prepared
 

@@ -1,58 +1,94 @@
-"""Optimizer state as shard views, by parameter name, and its state dicts."""
+"""An optimizer's state as shard views and plain values, by parameter name; and restoring it."""
 
 from __future__ import annotations
 
 import copy
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from anyshard._distributed.peers import Peers
+from anyshard._distributed.options import LOCAL_OPTIONS
 from anyshard._errors import StateError, listing
-from anyshard._facade.state_dicts import require_scope
+from anyshard._optim import state_trees, wrappers
 from anyshard._optim.binding import OptimizerBinding, OptimizerView
-from anyshard._optim.elementwise import seed_state
-from anyshard._shards.gathering import Gathering
-from anyshard._shards.pieces import CPU, as_piece, fitted, from_first_rank, is_from_rank0, is_piece
+from anyshard._optim.preparing import seed_state
+from anyshard._optim.state_trees import Outline
+from anyshard._proxies.tensors import Proxy, View, plain
 from anyshard._shards.regions import Index, Region
 from anyshard._shards.shard import Shard, local_tensor
 
+SHARED = ""
+"""In place of a parameter's name, for state that belongs to the optimizer as a whole."""
+TENSOR: Outline = ("tensor", 0)
 # Beside a parameter of shape (), only the name tells these from per-element state.
 _COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
-# How this optimizer runs here, as opposed to what it computes.
-_LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable"})
 
 
-def widest_peers(bound: OptimizerBinding) -> Peers:
-    return max(
-        (session.peers for session, _ in bound.members), key=lambda p: p.size, default=Peers()
-    )
+class Entry(NamedTuple):
+    """One value of the state, as far as this rank has it."""
+
+    name: str
+    key: str
+    outline: Outline
+    shards: list[Shard]
+    """Its tensors. Each is named by the JSON of the name, the key and its index."""
+    speaks: bool
+    """Whether this rank is the one that counts for the outline."""
 
 
-def views(bound: OptimizerBinding) -> Iterator[tuple[str, str, Shard | Any, bool]]:
-    """This rank's state: name, key, a shard or a plain value, and whether it speaks for it."""
-    peers = widest_peers(bound)
+def entries(bound: OptimizerBinding) -> Iterator[Entry]:
+    names, tables = state_trees.parameter_names(bound), wrappers.states(bound.local)
     for name, view in held_here(bound).items():
-        shard = view.shard
-        replica, replicas = (0, 1) if _kept_once(bound, shard) else (shard.replica, shard.replicas)
-        if view.session.peers.size == 1:
-            replica, replicas = peers.rank, peers.size
-        speaks = replica == 0 and shard.region.has_first_element
-        for key, value in bound.local.state.get(view.shown, {}).items():
-            label = json.dumps([name, key])
-            if not isinstance(value, torch.Tensor):
-                yield name, key, value, speaks
-            elif value.shape == view.holder.shape and key not in _COUNTERS:
-                data = _piece(view, value)
-                piece = Shard(
-                    label, shard.shape, data, shard.at, replica=replica, replicas=replicas
-                )
-                yield name, key, piece, replica == 0
-            else:
-                yield name, key, Shard(label, value.shape, value, replica=int(not speaks)), speaks
+        replica, replicas = _among_copies(bound, view)
+        speaks = replica == 0 and (view.mode != "shards" or view.shard.region.has_first_element)
+        for prefix, table in tables.items():
+            for key, value in table.get(view.shown, {}).items():
+                if type(key) is not str:
+                    raise StateError(
+                        f"The optimizer's state of {name!r} has the key {key!r}; "
+                        "keys must be strings."
+                    )
+                outline, tensors = state_trees.split(value, names, layouts=view.mode != "shards")
+                shards = _whole_shards(name, prefix + key, tensors, speaks)
+                for index, tensor in enumerate(tensors) if view.mode == "shards" else ():
+                    if tensor.shape == view.holder.shape and key not in _COUNTERS:
+                        label, shard = shards[index].name, view.shard
+                        place: Any = {"replica": replica, "replicas": replicas}
+                        shards[index] = Shard(
+                            label, shard.shape, _piece(view, tensor), shard.at, **place
+                        )
+                yield Entry(name, prefix + key, outline, shards, speaks)
+    shared = {
+        f"{prefix}state": others
+        for prefix, table in tables.items()
+        if (others := {k: v for k, v in table.items() if not isinstance(k, torch.Tensor)})
+    }
+    for key, value in (shared | state_trees.changed_attributes(bound)).items():
+        outline, tensors = state_trees.split(value, names)
+        speaks = bound.peers.rank == 0
+        yield Entry(SHARED, key, outline, _whole_shards(SHARED, key, tensors, speaks), speaks)
+
+
+def _whole_shards(name: str, key: str, tensors: list[torch.Tensor], speaks: bool) -> list[Shard]:
+    wholes = [plain(t) if isinstance(t, Proxy | View) else t.detach() for t in tensors]
+    return [
+        Shard(json.dumps([name, key, index]), whole.shape, whole, replica=int(not speaks))
+        for index, whole in enumerate(wholes)
+    ]
+
+
+def _among_copies(bound: OptimizerBinding, view: OptimizerView) -> tuple[int, int]:
+    """This rank's place among those that have this very state, and their number."""
+    if view.owner is not None or _kept_once(bound, view.shard):
+        return 0, 1
+    if view.mode != "shards":
+        return int(bound.peers.rank > 0), 1
+    if view.session.peers.size == 1:
+        return bound.peers.rank, bound.peers.size
+    return view.shard.replica, view.shard.replicas
 
 
 def _kept_once(bound: OptimizerBinding, shard: Shard) -> bool:
@@ -62,12 +98,14 @@ def _kept_once(bound: OptimizerBinding, shard: Shard) -> bool:
 def held_here(bound: OptimizerBinding) -> dict[str, OptimizerView]:
     """The parameters of which this rank has state."""
     local = {id(tensor) for group in bound.local.param_groups for tensor in group["params"]}
-    return {
-        name: view
-        for name, view in bound.parameters.items()
-        if view.shard.data.numel()
-        and (id(view.holder) in local or not _kept_once(bound, view.shard))
-    }
+
+    def is_held(view: OptimizerView) -> bool:
+        if view.mode != "shards":
+            return view.is_stepped_here
+        is_elsewhere = _kept_once(bound, view.shard) and id(view.holder) not in local
+        return bool(view.shard.data.numel()) and not is_elsewhere
+
+    return {name: view for name, view in bound.parameters.items() if is_held(view)}
 
 
 def _piece(view: OptimizerView, like_holder: torch.Tensor) -> torch.Tensor:
@@ -87,94 +125,126 @@ def describe_groups(bound: OptimizerBinding) -> list[dict[str, Any]]:
     ]
 
 
-def state_dict(bound: OptimizerBinding, scope: str) -> dict[str, Any]:
-    require_scope(scope)
-    call, peers = "optimizer.state_dict", widest_peers(bound)
-    state: dict[str, dict[str, Any]] = defaultdict(dict)
-    entries = list(views(bound))
-    if scope == "sharded":
-        for name, key, value, _ in entries:
-            is_shard = isinstance(value, Shard)
-            state[name][key] = as_piece(value) if is_shard else copy.deepcopy(value)
-    else:
-        peers.check_collective(f"{call}({scope!r})")
-        plain = [(n, k, v) for n, k, v, speaks in entries if speaks and not isinstance(v, Shard)]
-        shards = [value for _, _, value, _ in entries if isinstance(value, Shard)]
-        via = next(iter(bound.parameters.values())).session.device
-        for label, whole in Gathering(
-            shards, peers, call, via=via, device=CPU, everywhere=scope == "full"
-        ):
-            name, key = json.loads(label)
-            state[name][key] = whole
-        for name, key, value in (entry for part in peers.exchange(plain, call) for entry in part):
-            state[name][key] = copy.deepcopy(value)
-        if scope == "rank0" and peers.rank:
-            return {}
-    ordered = {name: state[name] for name in bound.parameters if name in state}
-    result = {"state": ordered, "param_groups": describe_groups(bound)}
-    return result | ({"loss_scale": bound.loss_scale.state_dict()} if bound.loss_scale else {})
-
-
 class Restoring:
     """New state for an optimizer. It is checked and filled first, and takes effect at `commit`."""
 
     def __init__(self, bound: OptimizerBinding, groups: Any) -> None:
-        self._bound, self.held = bound, held_here(bound)
+        self._bound, self._held = bound, held_here(bound)
         self._groups = _match_groups(bound, groups)
         self._group_of = {
             n: g for g, names in zip(bound.options, bound.groups, strict=True) for n in names
         }
-        self._state: dict[torch.Tensor, dict[str, Any]] = defaultdict(dict)
+        self._tables = wrappers.states(bound.local)
+        self._outlines: dict[tuple[str, str], Outline] = {}
+        self._tensors: dict[tuple[str, str], dict[int, torch.Tensor]] = defaultdict(dict)
+        self._made: dict[tuple[torch.Tensor, str, int], torch.Tensor] = {}
+        """By holder, which several parameters may share."""
+
+    def wants(self, name: str) -> bool:
+        return name == SHARED or name in self._held
 
     def region(self, name: str, key: str, shape: Index) -> Region:
         """The part of a saved tensor of `shape` that this rank needs."""
-        shard = self._bound.parameters[name].shard
-        if self._per_element(name, key, shape):
-            return shard.region
-        if shape and shard.whole is not shard.data:
-            raise StateError(
-                f"The state {key!r} of {name!r} has shape {shape}; the parameter's is "
-                f"{shard.shape}."
-            )
+        view = self._bound.parameters.get(name)
+        if view is not None and view.mode == "shards":
+            if self._per_element(name, key, shape):
+                return view.shard.region
+            if len(shape) and self._bound.is_plain and view.shard.whole is not view.shard.data:
+                raise StateError(
+                    f"The state {key!r} of {name!r} has shape {shape}; the parameter's is "
+                    f"{view.shard.shape}."
+                )
         return Region(shape, 0, shape)
 
-    def target(self, name: str, key: str, shape: Index, dtype: torch.dtype) -> torch.Tensor:
+    def target(
+        self, name: str, key: str, index: int, shape: Index, dtype: torch.dtype
+    ) -> torch.Tensor:
         """The tensor to copy that part into. It reuses the optimizer's memory where it can."""
-        view = self.held[name]
-        holder, state = view.holder, self._state[view.holder]
-        if not self._per_element(name, key, shape):
-            group = self._group_of[name]
-            on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
-            state[key] = torch.empty(shape, dtype=dtype, device="cpu" if on_host else holder.device)
-            return state[key]  # type: ignore[no-any-return]
-        if key not in state:
-            dtype = holder.dtype if dtype.is_floating_point else dtype
-            old = self._bound.local.state.get(view.shown, {}).get(key)
-            # A holder that several parameters share has padding, and parts that may get no state.
-            exact = local_tensor(holder).numel() == view.shard.data.numel()
-            if isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (holder.shape, dtype):
-                state[key] = old if exact else old.zero_()
-            else:
-                make = torch.empty_like if exact else torch.zeros_like
-                state[key] = make(
-                    holder.detach(), dtype=dtype, memory_format=torch.contiguous_format
-                )
-        return _piece(view, state[key])
+        self._outlines.setdefault((name, key), TENSOR)
+        view, per_element = self._held.get(name), self._per_element(name, key, shape)
+        if view is not None and per_element and dtype.is_floating_point:
+            # As torch's own loading does. Other classes may keep 16-bit state on purpose.
+            casts = view.mode == "shards" or type(self._bound.local).__module__.startswith("torch.")
+            dtype = view.shard.data.dtype if casts else dtype
+        if view is None or view.mode != "shards" or not per_element:
+            made = torch.empty(shape, dtype=dtype, device=self._device(name, key, shape))
+            self._tensors[name, key][index] = made
+            return made
+        if (view.holder, key, index) not in self._made:
+            self._made[view.holder, key, index] = self._like_holder(view, key, dtype)
+        made = self._tensors[name, key][index] = self._made[view.holder, key, index]
+        return _piece(view, made)
+
+    def _like_holder(self, view: OptimizerView, key: str, dtype: torch.dtype) -> torch.Tensor:
+        holder, old = view.holder, self._tables[""].get(view.shown, {}).get(key)
+        # A holder that several parameters share has padding, and parts that may get no state.
+        exact = local_tensor(holder).numel() == view.shard.data.numel()
+        if isinstance(old, torch.Tensor) and (old.shape, old.dtype) == (holder.shape, dtype):
+            return old if exact else old.zero_()
+        make = torch.empty_like if exact else torch.zeros_like
+        return make(holder.detach(), dtype=dtype, memory_format=torch.contiguous_format)
+
+    def _device(self, name: str, key: str, shape: Index) -> torch.device:
+        if name == SHARED:
+            first = next(iter(self._bound.parameters.values())).shard.data
+            # A scalar on the host goes with tensors on any device.
+            return first.device if shape else torch.device("cpu")
+        group = self._group_of[name]
+        if key.rpartition(".")[2] == "step" and not (group.get("fused") or group.get("capturable")):
+            return torch.device("cpu")
+        return self._held[name].shard.data.device
+
+    def set_outline(self, name: str, key: str, outline: Outline) -> None:
+        state_trees.require_restorable(outline, self._bound.local)
+        if self.wants(name):
+            self._outlines[name, key] = copy.deepcopy(outline)
 
     def set_value(self, name: str, key: str, value: Any) -> None:
-        if name in self.held:
-            self._state[self.held[name].holder][key] = copy.deepcopy(value)
+        """One that was saved whole, with any tensors inside it."""
+        outline, tensors = state_trees.split(value)
+        self.set_outline(name, key, outline)
+        for index, tensor in enumerate(tensors) if self.wants(name) else ():
+            shape = tuple(tensor.shape)
+            piece = self.region(name, key, shape).cut(tensor)
+            self.target(name, key, index, shape, tensor.dtype).copy_(piece)
 
     def commit(self) -> None:
-        with self._bound.on_holders():
-            self._bound.local.state.clear()
-            seed_state(self._bound.local, present=self._state)
-            self._bound.local.state.update(self._state)
+        bound, members = self._bound, wrappers.nest(self._bound.local)
+        parameters = state_trees.references(bound)
+        values = {}
+        for (name, key), outline in self._outlines.items():
+            tensors = [tensor for _, tensor in sorted(self._tensors[name, key].items())]
+            values[name, key] = state_trees.join(outline, tensors, parameters, bound.local)
+        for table in self._tables.values():
+            for holder in [key for key in table if isinstance(key, torch.Tensor)]:
+                del table[holder]
+        for (name, key), value in values.items():
+            known = members if name == SHARED else self._tables
+            prefix = max((path for path in known if key.startswith(path)), key=len)
+            key = key.removeprefix(prefix)
+            if name != SHARED:
+                self._tables[prefix].setdefault(self._held[name].shown, {})[key] = value
+            elif key == "state":
+                members[prefix].state.update(value)
+            elif key != "param_groups" and not callable(getattr(members[prefix], key, None)):
+                vars(members[prefix])[key] = value
+        with bound.on_holders():
+            seed_state(bound.local, present=bound.local.state)
         for group, saved in self._groups:
-            group.update({k: copy.deepcopy(v) for k, v in saved.items() if k not in _LOCAL_OPTIONS})
+            for key, value in saved.items():
+                if key not in LOCAL_OPTIONS:
+                    group[key] = self._placed(value, group.get(key))
+
+    def _placed(self, option: Any, present: Any) -> Any:
+        if not isinstance(option, torch.Tensor):
+            return copy.deepcopy(option)
+        if isinstance(present, torch.Tensor):
+            return option.to(present.device, copy=True)
+        return option.to(self._device(SHARED, "", option.shape), copy=True)
 
     def _per_element(self, name: str, key: str, shape: Index) -> bool:
-        return shape == self._bound.parameters[name].shard.shape and key not in _COUNTERS
+        view = self._bound.parameters.get(name)
+        return view is not None and shape == view.shard.shape and key not in _COUNTERS
 
 
 def _match_groups(bound: OptimizerBinding, saved: Sequence[Any]) -> list[tuple[Any, Any]]:
@@ -182,16 +252,18 @@ def _match_groups(bound: OptimizerBinding, saved: Sequence[Any]) -> list[tuple[A
     trained = {n for n, s in bound.parameters.items() if s.shard.name in trainable[id(s.session)]}
     mine = list(zip(bound.options, bound.groups, strict=True))
     if len(saved) != len(mine):
+        count = len(saved)
+        is_ahead = any(
+            name not in bound.parameters for g in saved[len(mine) :] for name in g["params"]
+        )
         # Some engines delete the groups that have nothing to train.
         mine = [(group, names) for group, names in mine if trained.intersection(names)]
-        count, saved = (
-            len(saved),
-            [group for group in saved if trained.intersection(group["params"])],
-        )
-        if len(saved) != len(mine) or not mine:
+        saved = [group for group in saved if trained.intersection(group["params"])]
+        if len(saved) != len(mine) or not mine or (is_ahead and not bound.engine_runs_it):
             raise StateError(
                 f"The saved optimizer has {count} groups and this one has {len(bound.groups)}. "
-                "Build it with the same groups."
+                "Build it with the same groups; if the run added some, unfreeze and add them "
+                "again before loading."
             )
     for index, ((group, names), other) in enumerate(zip(mine, saved, strict=True)):
         theirs = set(other["params"])
@@ -203,66 +275,10 @@ def _match_groups(bound: OptimizerBinding, saved: Sequence[Any]) -> list[tuple[A
                 f"{listing(sorted(differing, key=str))}. Build it with the same groups, "
                 "and save state with a prepared optimizer, which names its parameters."
             )
-        lacking = bound.local.defaults.keys() - other.keys() - _LOCAL_OPTIONS
-        if lacking and other.keys() - group.keys() - {"initial_lr"}:
+        lacking = getattr(bound.local, "defaults", {}).keys() - other.keys() - LOCAL_OPTIONS
+        if lacking & group.keys() and other.keys() - group.keys() - {"initial_lr"}:
             raise StateError(
                 f"The saved optimizer lacks the options {listing(sorted(lacking))}: "
                 f"it was not a {type(bound.local).__name__}."
             )
     return [(group, other) for (group, _), other in zip(mine, saved, strict=True)]
-
-
-def require_known(bound: OptimizerBinding, names: Any) -> None:
-    if unknown := [name for name in names if name not in bound.parameters]:
-        raise StateError(
-            f"The saved optimizer has state for {listing(unknown)}; this one does not step it."
-        )
-
-
-def load_state_dict(bound: OptimizerBinding, state: Any, from_rank0: bool) -> None:
-    call, peers = "optimizer.load_state_dict", widest_peers(bound)
-    peers.check_collective(call)
-    from_rank0 = is_from_rank0(peers, state, from_rank0, call)
-    tensors: dict[str, Any] = {}
-    outlines: list[Any] = []
-
-    def outline() -> Any:
-        """Check the state, and give all of it but the tensors."""
-        if from_rank0 and peers.rank:
-            return None
-        if not (isinstance(state, Mapping) and {"state", "param_groups"} <= state.keys()):
-            raise StateError("An optimizer's state must be a dict with 'state' and 'param_groups'.")
-        restoring = Restoring(bound, state["param_groups"])
-        require_known(bound, state["state"])
-        plain = []
-        for name, entries in state["state"].items():
-            for key, value in entries.items():
-                if not (is_piece(value) or isinstance(value, torch.Tensor)):
-                    plain.append((name, key, value))
-                    continue
-                shape = tuple(value["shape"] if is_piece(value) else value.shape)
-                region = restoring.region(name, key, shape)
-                whole = Region(shape, 0, shape)
-                piece = fitted(f"{name}: {key}", value, whole if from_rank0 else region)
-                tensors[json.dumps([name, key, shape])] = piece
-        outlines.append((state["param_groups"], plain, state.get("loss_scale")))
-        return outlines[0] if from_rank0 else None
-
-    shared = peers.agree(call, outline)[0]
-    groups, plain, scale = shared if from_rank0 else outlines[0]
-    restoring = Restoring(bound, groups)
-    via = next(iter(bound.parameters.values())).session.device
-    arriving = from_first_rank(tensors, peers, call, via) if from_rank0 else tensors.items()
-    with torch.no_grad():
-        for label, tensor in arriving:
-            name, key, sizes = json.loads(label)
-            if name in restoring.held:
-                piece = (
-                    restoring.region(name, key, tuple(sizes)).cut(tensor) if from_rank0 else tensor
-                )
-                restoring.target(name, key, tuple(sizes), tensor.dtype).copy_(piece)
-    for name, key, value in plain:
-        restoring.set_value(name, key, value)
-    restoring.commit()
-    if bound.loss_scale is not None and scale is not None:
-        bound.loss_scale.load_state_dict(scale)

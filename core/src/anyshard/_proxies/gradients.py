@@ -73,9 +73,12 @@ class ProxyGradients:
         with session.announced(f"the averaging of gradients given outside forward to {names}"):
             session.peers.average(self._outside[name] for name in names)
         for name in names:
-            shard = session.at_rest[name]
-            piece = shard.region.cut(self._outside.pop(name)).to(shard.data.device, copy=True)
-            self._own[name] = piece.contiguous().add_(self._own.get(name, 0))
+            self.add_averaged(name, self._outside.pop(name))
+
+    def add_averaged(self, name: str, whole: torch.Tensor) -> None:
+        shard = self._weights.session.at_rest[name]
+        piece = shard.region.cut(whole).to(shard.data, copy=True).contiguous()
+        self._own[name] = self._own[name].add_(piece) if name in self._own else piece
 
     def get(self, name: str) -> torch.Tensor | None:
         if self._weights.session.step_state.summoned is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -41,7 +41,8 @@ class Weights:
         self.writes = 0
         self.unpublished: dict[str, None] = {}
         self.thawed: set[str] = set()
-        """Those that were frozen at `wrap` and are not now."""
+        """Those that have always been frozen, until just now."""
+        self.add_thawed: Callable[[], None] = lambda: None
         self.freezing_changed = False
         self._may_be_gathering = self._edited_in_forward = False
         self.read_by_others: set[str] = set()
@@ -248,6 +249,8 @@ class Weight(parameters.ParameterSource):
         weights = self._weights
         if to_edit:
             return None
+        if self._name in weights.thawed and torch.is_grad_enabled():
+            weights.add_thawed()
         if self._name in weights.running:
             return weights.running[self._name].tensor
         session = weights.session
@@ -271,15 +274,22 @@ class Weight(parameters.ParameterSource):
         else:
             self._weights.thawed.discard(self._name)
 
+    def start_training(self) -> None:
+        self._trains = True
+        self._weights.thawed.discard(self._name)
+        self.set_trainable(True)
+
     def gradient(self) -> torch.Tensor | None:
         is_open = self._weights._session() is not None
         return self._weights.gradients.get(self._name) if self._trains and is_open else None
 
     def set_gradient(self, value: torch.Tensor | None) -> None:
+        if value is not None and self._name in self._weights.thawed:
+            self._weights.add_thawed()
         if self._trains and self._weights._session() is not None:
             self._weights.gradients.set(self._name, value)
         elif value is not None:
             raise StateError(
-                f"{self.label} was frozen at wrap(), or its engine is closed, so it cannot take "
-                "a gradient. Wrap with it trainable."
+                f"{self.label} is frozen, or its engine is closed, so it cannot take a gradient. "
+                "Call requires_grad_() on it first."
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import attrs
 import torch
@@ -166,6 +166,23 @@ class Gathering:
             works = [dist.broadcast(s, group=group, group_src=r, async_op=True) for r, s in sent]
             for work in works:
                 work.wait()
+
+
+def whole_copies(
+    shards: Sequence[Shard],
+    peers: Peers,
+    call: str,
+    device: torch.device,
+    dtype: Callable[[str], torch.dtype | None],
+) -> dict[str, torch.Tensor]:
+    """Collective, unless all are at hand."""
+    wholes = {shard.name: shard.whole.detach() for shard in shards if shard.whole is not None}
+    if len(wholes) < len(shards):
+        return dict(Gathering(shards, peers, call, via=device, dtype=dtype))
+    return {
+        name: whole.to(dtype(name) if whole.is_floating_point() else None, copy=True)
+        for name, whole in wholes.items()
+    }
 
 
 def require_tiling(name: str, shape: Index, regions: Iterable[Region]) -> None:

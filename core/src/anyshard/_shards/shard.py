@@ -78,3 +78,9 @@ class Shard:
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """The live local part of a DTensor; any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def fill_from(shard: Shard, whole: torch.Tensor) -> None:
+    for target, source in ((shard.whole, whole), (shard.data, shard.region.cut(whole))):
+        if target is not None and target.data_ptr() != source.data_ptr():
+            target.data.copy_(source)

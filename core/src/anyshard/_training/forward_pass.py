@@ -21,6 +21,7 @@ from anyshard._training.gradient_hooks import OutputHooks, ParameterHooks
 from anyshard._training.lockstep import Lockstep
 from anyshard._training.plan import Plan
 from anyshard._training.step_sync import StepSync
+from anyshard._training.thawing import Thawed
 from anyshard._training.watcher import differentiable_tensors, in_backward, weakly
 
 
@@ -47,7 +48,9 @@ class ForwardPass:
         sync: StepSync,
         output_hooks: OutputHooks,
         parameter_hooks: ParameterHooks,
+        thawed: Thawed,
     ) -> None:
+        self._thawed = thawed
         self._session, self._weights, self._lockstep = weakref.proxy(session), weights, lockstep
         self._sync, self._output_hooks, self._parameter_hooks = sync, output_hooks, parameter_hooks
         self._sharded, self._dynamic = session.backend.sharded, plan.config.dynamic
@@ -63,8 +66,12 @@ class ForwardPass:
         inner = {unit.module for unit in self.units}
         tops = [unit.module for unit in self.units] or [plan.model.root]
         self._own_modules = [list(_modules_within(module, inner)) for module in tops]
-        shapes, trainable = plan._static.shapes, session.trainable()
+        shapes = plan._static.shapes
         self._sizes = [sum(math.prod(shapes[name]) for name in u.names) for u in self.units]
+        self.follow_trainable()
+
+    def follow_trainable(self) -> None:
+        session, trainable = self._session, self._session.trainable()
         self._trainable = [session.parameters[name] for name in trainable]
         self._trainable_in = [
             [session.parameters[name] for name in unit.names if name in trainable]
@@ -155,6 +162,8 @@ class ForwardPass:
     def leave_unit(self, index: int, output: Any) -> Any:
         output, side = self._leave(index, output)
         output = outputs.without_views(output)
+        if self._thawed.taken and not self._dynamic:
+            self._thawed.reduce_when_reached(differentiable_tensors(output))
         # A hook cannot give back None.
         return _WithSideOutputs(output, side) if side and output is not None else output
 

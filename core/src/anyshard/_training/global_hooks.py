@@ -16,6 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from anyshard._distributed.options import StepOptions
 from anyshard._errors import StateError, UnsupportedError
 from anyshard._facade.registry import registered_handle
 from anyshard._facade.session import Session
@@ -183,7 +184,7 @@ def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                 "Use optimizer = anyshard.prepare_optimizer(optimizer, model)."
             )
         session.gradients()
-        session.begin_step()
+        session.begin_step(StepOptions(optimizer.param_groups, (s.name for s, _ in stepped)))
 
 
 def _names_by_identity(session: Session) -> dict[int, str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,14 +12,6 @@ import torch
 from anyshard._errors import StateError, UnsupportedError, listing
 from anyshard._facade.session import Session
 from anyshard._training.loss_scale import LossScale
-
-
-def require_still_frozen(thawed: Collection[str]) -> None:
-    if thawed and torch.is_grad_enabled():
-        raise UnsupportedError(
-            f"{listing(sorted(thawed))} did not require a gradient at wrap(), and the engine "
-            "cannot add it now. Wrap with it trainable, and freeze it until it is needed."
-        )
 
 
 def refuse_create_graph(session: Session) -> None:

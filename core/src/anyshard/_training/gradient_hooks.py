@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from anyshard._errors import ModuleFreedError
+from anyshard._errors import ModuleFreedError, UnsupportedError
 from anyshard._facade.session import Session
 from anyshard._plan.units import Unit
 from anyshard._proxies.gradients import ProxyGradients
@@ -20,6 +20,7 @@ from anyshard._proxies.weights import Weights
 from anyshard._training import outputs
 from anyshard._training.loss_scale import LossScale
 from anyshard._training.plan import Plan
+from anyshard._training.thawing import Thawed
 from anyshard._training.watcher import BackwardWatcher, differentiable_tensors, weakly
 
 
@@ -82,12 +83,13 @@ class ParameterHooks:
         plan: Plan,
         weights: Weights,
         gradients: ProxyGradients,
+        thawed: Thawed,
         scale: LossScale,
         installed: ExitStack,
     ) -> None:
         self._session, self._watcher = weakref.proxy(session), plan.watcher
         self._weights, self._gradients, self._parameters = weights, gradients, session.parameters
-        self._scale, self._installed = scale, installed
+        self._thawed, self._scale, self._installed = thawed, scale, installed
         self._hooked: dict[str, torch.Tensor] = {}
         self._before: dict[str, Any] = {}
         """By name, the proxy's live table of `register_hook`."""
@@ -95,14 +97,18 @@ class ParameterHooks:
         """The same for `register_post_accumulate_grad_hook`."""
         self._unfollowed: dict[str, Any] = {}
         self._own_keys: set[int] = set()
-        in_units = {name for unit in plan._units for name in unit.names}
+        self._in_units = {name for unit in plan._units for name in unit.names}
         for name in session.trainable():
-            if (holder := session.at_rest[name].holder) is not None:
-                scale.exempt(holder)
-            if name in weights.proxies:
-                self._hook_proxy(name, weights.proxies[name])
-            if name not in in_units or not session.backend.sharded:
-                self._hook(name, session.parameters[name])
+            self.add(name)
+
+    def add(self, name: str) -> None:
+        session, proxies = self._session, self._weights.proxies
+        if (holder := session.at_rest[name].holder) is not None:
+            self._scale.exempt(holder)
+        if name in proxies:
+            self._hook_proxy(name, proxies[name])
+        if name not in self._in_units or not session.backend.sharded:
+            self._hook(name, session.parameters[name])
 
     def _hook_proxy(self, name: str, proxy: Any) -> None:
         self._scale.exempt(proxy)
@@ -125,6 +131,11 @@ class ParameterHooks:
             tensor = slots[name][0].get()
             if tensor.requires_grad and self._hooked.get(name) is not tensor:
                 self._hook(name, tensor)
+            elif self._thawed.names and self._parameters[name].requires_grad > tensor.requires_grad:
+                raise UnsupportedError(
+                    f"{name!r} requires a gradient, but {self._session.backend.name} gathers it "
+                    "without one. Wrap with it trainable, and freeze it until it is needed."
+                )
 
     def _hook(self, name: str, tensor: Any) -> None:
         parameter = self._parameters[name]
@@ -138,6 +149,10 @@ class ParameterHooks:
                 self._unfollowed[name] = self._before[name]
             self._installed.enter_context(self._watcher._watch_leaf(name, tensor))
             self._scale.exempt(tensor)
+            if tensor is parameter and name in self._before and name in self._thawed.names:
+                take = weakly(self._thawed.take, name)
+                self._installed.enter_context(tensor.register_post_accumulate_grad_hook(take))
+                self._thawed.taken.add(name)
         elif parameter.requires_grad:
             self._watcher._watch_view(name, tensor, weakly(self._run_before, name))
         else:

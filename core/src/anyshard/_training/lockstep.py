@@ -50,9 +50,10 @@ class Lockstep:
     def announce_in_forward(self, phase: str) -> None:
         self._in_forward = self._meet(self._in_forward, phase)
 
-    def announce_step(self) -> None:
-        self.announce("optimizer.step")
-        self._in_step, self._in_forward = 0, 1
+    def announce_step(self, optimizer: int) -> None:
+        """What follows a step depends on which optimizer made it."""
+        self.announce(f"optimizer.step ({optimizer:08x})")
+        self._in_step, self._in_forward = optimizer, 1
 
     def _meet(self, history: int, phase: str) -> int:
         if self.store is None:

@@ -9,6 +9,7 @@ from typing import cast
 import torch
 from torch import nn
 
+from anyshard._distributed.options import StepOptions
 from anyshard._distributed.peers import Peers
 from anyshard._errors import StateError
 from anyshard._facade.session import Session, StepState
@@ -27,6 +28,7 @@ from anyshard._training.lockstep import Lockstep
 from anyshard._training.loss_scale import LossScale
 from anyshard._training.plan import Plan
 from anyshard._training.step_sync import StepSync
+from anyshard._training.thawing import Thawed
 from anyshard._training.uncovering import UncoveringHooks
 from anyshard._training.used_parameters import UsedParameters
 from anyshard._training.watcher import in_backward, weakly
@@ -74,14 +76,22 @@ class TrainingSession(Session):
         """Open while a backward pass runs."""
         self.direct_calls, self.lockstep = DirectCalls(), Lockstep(self.peers)
         self._sync = StepSync(self.model, self.peers)
-        self._used = UsedParameters(self._trainable, self.peers, self.lockstep.store)
+        self._used = UsedParameters(list(self.at_rest), self.peers, self.lockstep.store)
         whole = {n: self.parameters[n] for n in self._trainable if n not in self.weights.proxies}
         self._whole = WholeParameters(whole, self._used, weakly(self._finish_whole_gradients))
         self._proxy_gradients = ProxyGradients(self.weights, self._used, weakly(self._from_engine))
         self.weights.gradients = self._proxy_gradients
         self._outputs = OutputHooks(plan.watcher, sharded=backend.sharded)
+        self._thawed = Thawed(self, self.weights, self._proxy_gradients, plan, world_scale)
+        self.weights.add_thawed = weakly(self._add_thawed)
         self._parameter_hooks = ParameterHooks(
-            self, plan, self.weights, self._proxy_gradients, world_scale, self.installed
+            self,
+            plan,
+            self.weights,
+            self._proxy_gradients,
+            self._thawed,
+            world_scale,
+            self.installed,
         )
         self.forward = ForwardPass(
             self,
@@ -91,6 +101,7 @@ class TrainingSession(Session):
             self._sync,
             self._outputs,
             self._parameter_hooks,
+            self._thawed,
         )
         for undo in (self._outputs.close, self.direct_calls.close, self.forward.hooks.close):
             self.installed.callback(undo)
@@ -113,8 +124,7 @@ class TrainingSession(Session):
         }
         units = self._plan._units if self.backend.sharded else []
         self.weights = Weights(self, handover, [unit.names for unit in units])
-        frozen = self.parameters.keys() - self._trainable.keys() - self.weights.proxies.keys()
-        self._frozen = {name: self.parameters[name] for name in frozen}
+        self._trainable_at_wrap = [self.parameters[name] for name in self._trainable]
         # An unsharded backend that places the parameters holds them by itself.
         if self.weights.proxies and (self.backend.sharded or not self.backend.places_parameters):
             self.hooks = cast(BackendHooks, UncoveringHooks(self.hooks, self.weights.slots))
@@ -129,7 +139,20 @@ class TrainingSession(Session):
         return quantized.parts(self.model.slots[name][0]) if name in self.quantized else {}
 
     def trainable(self) -> Collection[str]:
-        return self._trainable
+        """Those that require a gradient, or have done so in any pass."""
+        pending = self._thawed.pending()
+        return {*self._trainable, *pending} if pending else self._trainable
+
+    def _add_thawed(self) -> None:
+        if self.step_state.summoned is not None or not (names := self._thawed.pending()):
+            return
+        self._thawed.add(names)
+        self._trainable = {n: None for n in self.at_rest if n in self._trainable or n in names}
+        for name in names:
+            if name not in self.weights.proxies:
+                self._whole.add(name, self.parameters[name])
+            self._parameter_hooks.add(name)
+        self.forward.follow_trainable()
 
     def compute_dtype(self, name: str) -> torch.dtype | None:
         return self._plan.compute_dtype(name)
@@ -142,8 +165,8 @@ class TrainingSession(Session):
 
     @contextmanager
     def call(self, what: str, arguments: object) -> Iterator[None]:
-        thawed = self.weights.thawed | {n for n, p in self._frozen.items() if p.requires_grad}
-        gradient_checks.require_still_frozen(thawed)
+        if torch.is_grad_enabled():
+            self._add_thawed()
         self._require_no_failed_pass()
         self._publish_edits()
         if self.weights.freezing_changed and not (self.forward.calls_open or in_backward()):
@@ -168,7 +191,7 @@ class TrainingSession(Session):
 
     def _idle_if_frozen(self) -> AbstractContextManager[object]:
         """An engine that prepares its reduction in forward would wait for gradients in vain."""
-        is_busy = self.forward.trains or self.forward.calls_open
+        is_busy = any(p.requires_grad for p in self._trainable_at_wrap) or self.forward.calls_open
         if is_busy or self.backend.sharded or not self._watcher.syncing:
             return nullcontext()
         return self.hooks.no_sync(engine=self.engine)
@@ -204,6 +227,9 @@ class TrainingSession(Session):
     def _before_backward(self) -> None:
         self.require_not_summoned("Backward")
         gradient_checks.refuse_create_graph(self)
+        if not self.backend.sharded:
+            # A part of the model may have been called by itself.
+            self._add_thawed()
         self._parameter_hooks.follow_new_hooks()
         self._note_assignments()
         self._rescale(self._world_scale.applied or 1.0)
@@ -223,7 +249,8 @@ class TrainingSession(Session):
         if not self._announced:
             self._announced, syncing = True, self._watcher.syncing
             if syncing or self.backend.sharded:
-                self.lockstep.announce("backward" if syncing else "backward under no_sync")
+                phase = "backward" if syncing else "backward under no_sync"
+                self.lockstep.announce(phase + self._thawed.label)
 
     def _after_backward(self) -> None:
         self._pass.close()
@@ -244,12 +271,17 @@ class TrainingSession(Session):
         if self._unit_of and not self.config.dynamic:
             self._sync.units.add(frozenset(self._unit_of[n] for n in reached if n in self._unit_of))
         if self._watcher.syncing:
-            trainable = [p for name, p in self.unmanaged.items() if name in self._trainable]
-            self.peers.average_gradients(trainable, self.config.precision.reduce)
+            self.peers.average_gradients(self._averaged_here(), self.config.precision.reduce)
+            self._thawed.reduce()
             self._note_reduction()
         self._guard_whole_gradients()
         gradient_checks.require_scaled(loss_scale.of_session(self))
         self._parameter_hooks.run_after(reached)
+
+    def _averaged_here(self) -> list[torch.Tensor]:
+        """The whole parameters that the engine leaves alone, or did not know to be trainable."""
+        names = dict.fromkeys((*self.unmanaged, *self._thawed.names))
+        return [self.parameters[name] for name in names if name in self._whole.parameters]
 
     def _how_backward_ended(self) -> Event:
         if not self._watcher.syncing:
@@ -282,11 +314,16 @@ class TrainingSession(Session):
         if self._state.current is State.ACCUMULATING:
             gradient_checks.refuse_use_during_backward(self)
             return self.reduce(deferred=False, unmanaged_too=False)
+        if any(self.parameters[name].grad is not None for name in self._thawed.pending()):
+            self._add_thawed()
         self._note_assignments()
         if self._state.current is State.EMPTY and self._whole.has_gradients():
             self.lockstep.announce("the averaging of assigned gradients")
             self._views = self.reduce(deferred=True, unmanaged_too=True)
             self._state.advance(Event.ASSIGN)
+        return self._present_gradients()
+
+    def _present_gradients(self) -> dict[str, torch.Tensor]:
         # The caller may scale them.
         self._proxy_gradients.changes += 1
         pieces = self._proxy_gradients.pieces()
@@ -314,6 +351,8 @@ class TrainingSession(Session):
             self._whole.pending.lift()
             with self.lockstep.explaining(), self._whole.thawed() if deferred else nullcontext():
                 self._views = self.reduce(deferred=deferred, unmanaged_too=state is State.DEFERRED)
+                if state is State.DEFERRED:
+                    self._thawed.reduce()
             self._state.advance(Event.REDUCE)
             if state is State.DEFERRED:
                 self._note_reduction()
@@ -354,23 +393,32 @@ class TrainingSession(Session):
 
     # Step
 
-    def begin_step(self) -> Collection[str]:
+    def begin_step(self, options: StepOptions) -> None:
         if self._state.current is State.ACCUMULATING:
-            return self._used.names | self._watcher.reached
+            return
         missed = self._state.current is State.EMPTY and self._outputs.await_backward
         if missed and self.weights.bypassed and not self._used.names:
             gradient_checks.report_no_gradients(self)
-        if self.peers.size > 1 and not self._used.synced:
-            self.lockstep.announce_step()
+        if self.peers.size > 1:
+            self.lockstep.announce_step(options.label)
             with self.lockstep.explaining():
-                self._sync.run(self, self._used)
+                self._sync.run(self, self._used, options)
             if self.config.tensor_plan and self._steps < _STEPS_TO_CHECK:
                 gradient_checks.require_copies_alike(self, self.gradients())
         self._steps += 1
         self.weights.written()
         self._whole.drop_unused()
         self._state.advance(Event.STEP)
-        return self._used.names
+
+    def used_gradients(self) -> Mapping[str, torch.Tensor]:
+        """A rank with no piece of one gets an empty tensor."""
+        if self._state.current is State.ACCUMULATING:
+            pieces, used = self.gradients(), self._used.names | self._watcher.reached
+        else:
+            pieces, used = self._present_gradients(), self._used.names
+        absent = ((name, self.at_rest[name].data) for name in used if name not in pieces)
+        zeros = {name: torch.zeros_like(data) if data.numel() else data for name, data in absent}
+        return {name: pieces[name] for name in used if name in pieces} | zeros
 
     @contextmanager
     def writing(self, call: str, names: Collection[str]) -> Iterator[None]:
@@ -388,6 +436,7 @@ class TrainingSession(Session):
         self._sync.batches.add(0)
         if set_to_none:
             self._proxy_gradients.forget(names)
+            self._thawed.forget(names)
         self._whole.pending.lift()
         super().zero_grad(names, set_to_none)
         if set_to_none:

@@ -1,4 +1,4 @@
-"""The one collective that a step adds: what was used, what ran, and which buffers moved."""
+"""The one collective that a step adds: what was used, what ran, the rates, and what moved."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 
+from anyshard._distributed.options import StepOptions
 from anyshard._distributed.peers import Peers
 from anyshard._errors import CollectiveError
 from anyshard._facade.session import Session
@@ -88,12 +89,15 @@ class StepSync:
         """Forwards that failed, and `zero_grad`: the marks that a skipped batch leaves."""
         self._buffers = MovingBuffers(model.modules.values() if peers.size > 1 else ())
 
-    def run(self, session: Session, used: UsedParameters) -> None:
+    def run(self, session: Session, used: UsedParameters, options: StepOptions) -> None:
         """Collective. One all-reduce of a small host tensor."""
         units, batches, flags = self.units.take(), self.batches.take(), used.flags()
-        sent = [units, -units, batches, -batches, *flags, *self._buffers.flags()]
+        rates = options.fingerprint()
+        sent = [units, -units, batches, -batches, rates, -rates, *flags, *self._buffers.flags()]
         highest = session.peers.all_reduce(torch.tensor(sent, device="cpu"), dist.ReduceOp.MAX)
-        units, negated_units, batches, negated_batches, *rest = highest.tolist()
+        units, negated_units, batches, negated_batches, rates, negated_rates, *rest = (
+            highest.tolist()
+        )
         if units != -negated_units:
             raise CollectiveError(
                 f"The ranks ran different units of the model, so {session.backend.name} has mixed "
@@ -106,5 +110,7 @@ class StepSync:
                 "on only some of them, as when one skips a batch after running out of memory. No "
                 "weight was changed. Let the ranks agree to skip a batch, and skip it on all."
             )
+        if rates != -negated_rates:
+            options.take_first(session.peers)
         used.sync(rest[: len(flags)])
         self._buffers.broadcast(session, rest[len(flags) :])

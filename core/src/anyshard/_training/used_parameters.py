@@ -13,18 +13,16 @@ _COUNT_BYTES = 8
 
 
 class UsedParameters:
-    def __init__(self, trainable: Collection[str], peers: Peers, store: Any) -> None:
+    def __init__(self, parameters: Collection[str], peers: Peers, store: Any) -> None:
         self.names: set[str] = set()
         """Those that got a gradient since `zero_grad`: on this rank, or after `sync` on any."""
-        self.synced = True
-        self._trainable, self._peers, self._store = trainable, peers, store
+        self._all, self._peers, self._store = parameters, peers, store
         self._reductions = 0
         self._unheard: set[str] = set()
         """Those that only the other ranks' posts can tell of."""
 
     def add(self, names: Iterable[str]) -> None:
         self.names.update(names)
-        self.synced = False
 
     def discard(self, names: Iterable[str]) -> None:
         names = set(names)
@@ -32,25 +30,25 @@ class UsedParameters:
         self._unheard -= names
 
     def flags(self) -> list[bool]:
-        return [name in self.names for name in self._trainable]
+        return [name in self.names for name in self._all]
 
     def sync(self, flags: Iterable[int]) -> None:
         """Take the flags of all ranks, joined by "or"."""
-        self.names = {name for name, used in zip(self._trainable, flags, strict=True) if used}
-        self.synced, self._unheard = True, set()
+        self.names = {name for name, used in zip(self._all, flags, strict=True) if used}
+        self._unheard = set()
 
     def post(self) -> None:
         """After each reduction. Any one rank can then tell `p.grad is None` without the others."""
         if self._store is not None:
             self._reductions += 1
-            self._unheard = set(self._trainable) - self.names
+            self._unheard = set(self._all) - self.names
             count = self._reductions.to_bytes(_COUNT_BYTES)
             self._store.set(f"used/{self._peers.rank}", count + bytes(self.flags()))
 
     def __contains__(self, name: str) -> bool:
         if name in self._unheard and name not in self.names:
             for post in self._posts():
-                flags = zip(self._trainable, post[_COUNT_BYTES:], strict=True)
+                flags = zip(self._all, post[_COUNT_BYTES:], strict=True)
                 self.names.update(name for name, used in flags if used and name in self._unheard)
             self._unheard = set()
         return name in self.names

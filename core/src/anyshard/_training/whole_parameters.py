@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -15,7 +15,7 @@ from anyshard._training.watcher import weakly
 class WholeParameters:
     def __init__(
         self,
-        parameters: Mapping[str, torch.Tensor],
+        parameters: dict[str, torch.Tensor],
         used: UsedParameters,
         finish: Callable[[], bool],
     ) -> None:
@@ -26,6 +26,9 @@ class WholeParameters:
         )
         self.filled: set[str] = set()
         """Those that this rank did not use, whose `.grad` may be nothing but an engine's zeros."""
+
+    def add(self, name: str, parameter: torch.Tensor) -> None:
+        self.parameters[name], self.pending.names[id(parameter)] = parameter, name
 
     def note_reduction(self) -> None:
         unused = self.parameters.keys() - self._used.names

@@ -63,7 +63,7 @@ class BackwardDrivenDDP(DistributedDataParallel):
         self._watcher.on_end.clear()
 
     def _on_gradient(self, name: str) -> None:
-        if name in self._arrived:
+        if name in self._arrived and name in self._indices:
             self._overlaps = False
             if self._armed:
                 raise UnsupportedError(
@@ -84,7 +84,8 @@ class BackwardDrivenDDP(DistributedDataParallel):
     def _complete(self) -> None:
         """Tell the reducer of the parameters that it still waits for. It takes None as zeros."""
         arrived, self._arrived = self._arrived, {}
-        waiting = [] if self._armed else list(arrived)
+        # The core averages for a parameter that was frozen when the reducer was made.
+        waiting = [] if self._armed else [name for name in arrived if name in self._indices]
         if arrived or self._dynamic:
             self._arm()
         if arrived and self._overlaps is None:
@@ -92,7 +93,7 @@ class BackwardDrivenDDP(DistributedDataParallel):
         if not self._armed:
             return
         self._armed = False
-        if len(arrived) < len(self._indices):
+        if not self._indices.keys() <= arrived.keys():
             waiting += [name for name in self._indices if name not in arrived]
 
         def mark_ready(gradient: torch.Tensor) -> None:

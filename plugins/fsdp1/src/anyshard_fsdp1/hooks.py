@@ -66,6 +66,7 @@ def wrap(module: nn.Module, plan: Plan) -> nn.Module:
     unmanaged = model.slots.keys() - {name for unit in units for name in unit.names}
     plan.place(name for name in model.slots if name in unmanaged)
     places: list[tuple[nn.Module, str, FSDP]] = []
+    emptied: dict[FSDP, list[nn.Parameter]] = {}
     for unit in units:
         plan.place(unit.names)
         originals = [model.parameter(name) for name in unit.names]
@@ -93,9 +94,11 @@ def wrap(module: nn.Module, plan: Plan) -> nn.Module:
                 if child is unit.module:
                     parent._modules[name] = wrapper
                     places.append((parent, name, wrapper))
-        for original in originals if not options["use_orig_params"] else ():
-            original.data = original.new_empty(0)
-    internals.Accumulator.attach(wrapper, plan)
+        if originals and not options["use_orig_params"]:
+            emptied[wrapper] = originals
+            for original in originals:
+                original.data = original.new_empty(0)
+    internals.Accumulator.attach(wrapper, plan, emptied)
     # The root now knows its units, so the user's own modules can go back into the tree.
     for parent, name, inner in places:
         parent._modules[name] = internals.held(inner)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -144,7 +144,9 @@ class Accumulator:
     finish a deferred reduction. So after each pass its gradients are moved here.
     """
 
-    def __init__(self, root: Any, plan: Plan) -> None:
+    def __init__(self, root: Any, plan: Plan, emptied: Mapping[Any, list[nn.Parameter]]) -> None:
+        """`emptied` has each unit's parameters, if `use_orig_params` is off."""
+        self._emptied = emptied
         self.wrappers = wrappers(root)
         self.units = [wrapper for wrapper in self.wrappers if wrapper._handle]
         self.reduced: dict[FSDP, torch.Tensor] = {}
@@ -155,9 +157,9 @@ class Accumulator:
         self.hooks = ExitStack()
 
     @classmethod
-    def attach(cls, root: Any, plan: Plan) -> None:
+    def attach(cls, root: Any, plan: Plan, emptied: Mapping[Any, list[nn.Parameter]]) -> None:
         _runtime_utils._lazy_init(root, root)
-        self = root._anyshard_accumulator = cls(root, plan)
+        self = root._anyshard_accumulator = cls(root, plan, emptied)
         root.register_forward_pre_hook(weakly(self._note_forward))
         plan.watcher.on_start.append(weakly(self._require_forward))
         plan.watcher.on_start.append(weakly(self._follow_freezing))
@@ -166,8 +168,11 @@ class Accumulator:
             self.hooks.enter_context(_run_by_hooks(wrapper))
         for index, unit in enumerate(self.units):
             _follow_proxies(unit._handle)
-            if unit._handle.flat_param.requires_grad:
-                unit._handle.flat_param.register_hook(weakly(self._hand_back, index))
+            flat, trains = unit._handle.flat_param, unit._handle.flat_param.requires_grad
+            if flat.is_floating_point():
+                # A frozen unit may be thawed later.
+                flat.requires_grad_().register_hook(weakly(self._hand_back, index))
+                flat.requires_grad_(trains)
             if unit._handle._offload_params:
                 unit._handle.prepare_gradient_for_optim = weakly(self._show_offloaded, index)
 
@@ -179,6 +184,9 @@ class Accumulator:
     @eager
     def _note_forward(self, module: nn.Module, args: Any) -> None:
         self._forward_ran |= torch.is_grad_enabled()
+        for unit, parameters in self._emptied.items():
+            if any(parameter.requires_grad for parameter in parameters):
+                unit._handle.flat_param.requires_grad_()
         for flat, state in self._hook_states():
             # This one only frees a frozen unit, and would keep FSDP1 from hooking the gradient.
             if _trains(flat) and state[0] in (None, state[-1]):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -93,11 +93,31 @@ class _FillThenReduce:
 
     def __init__(self, group: Any, always: bool) -> None:
         self._group, self._always = weakref.ref(group), always
+        self._frozen = [p for p in group.fsdp_params if not p.sharded_param.requires_grad]
 
     def __call__(self, *args: Any) -> None:
         group: Any = self._group()
+        if any(parameter.sharded_param.requires_grad for parameter in self._frozen):
+            self._frozen = [p for p in self._frozen if not p.sharded_param.requires_grad]
+            _follow_thawing(group)
         _fill_missing(group, self._always)
         type(group).post_backward(group, *args)
+
+
+def _follow_thawing(group: Any) -> None:
+    """FSDP2 took a unit's dtypes from what was trainable at first, and wants them all alike."""
+    trained = [p for p in group.fsdp_params if p.sharded_param.requires_grad]
+    if len({parameter.orig_dtype for parameter in trained}) == 1:
+        group._init_mp_dtypes()
+        return
+    group._orig_dtype = widest = reduce(torch.promote_types, (p.orig_dtype for p in trained))
+    group._reduce_dtype = next(filter(None, (p.reduce_dtype for p in trained)), None)
+    for parameter in trained:
+        parameter.sharded_param.grad_dtype = widest
+        whole = getattr(parameter, "_unsharded_param", None)
+        if whole is not None and group.mp_policy.param_dtype is None:
+            gradient, whole.grad, whole.grad_dtype = whole.grad, None, widest
+            whole.grad = None if gradient is None else gradient.to(widest)
 
 
 def _fill_missing(group: Any, always: bool) -> None:

@@ -89,7 +89,7 @@ def _run_case(module: str, name: str, arguments: dict[str, Any], lacking: str | 
     case = getattr(importlib.import_module(module), name).__wrapped__
     outcome = nullcontext() if lacking is None else pytest.raises(UnsupportedError, match=lacking)
     with warnings.catch_warnings(), outcome:
-        warnings.filterwarnings("ignore", ".*no effect on the backend")
+        warnings.filterwarnings("ignore", ".*no effect on the backend|.*on the whole model")
         case(**arguments)
     if (world := active_world()) is not None:
         world.close()

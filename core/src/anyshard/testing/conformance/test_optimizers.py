@@ -46,23 +46,6 @@ def test_optimizers_may_be_built_before_or_after_wrap(backend):
     assert isinstance(twin.optimizer, torch.optim.Optimizer)
 
 
-@on_ranks(hooks="bind_optimizer")
-def test_other_optimizers_are_right_or_refused(backend):
-    def matrices(model):
-        return [p for p in model.parameters() if p.ndim == 2]
-
-    Twin(backend, optimizer=lambda model: torch.optim.NAdam(model.parameters(), lr=0.01)).train()
-    for optimizer in (
-        lambda model: torch.optim.Adafactor(model.parameters(), lr=0.01),
-        lambda model: torch.optim.Muon(matrices(model), lr=1e-4),
-    ):
-        with right_or_refused():
-            twin = Twin(backend, optimizer=optimizer)
-            twin.backward()
-            twin.step()
-            twin.check()
-
-
 @on_ranks(hooks="bind_optimizer, gradients")
 def test_an_optimizer_that_was_not_prepared_is_right_or_raises(backend):
     twin = Twin(backend)

@@ -10,6 +10,7 @@ from torch import nn
 
 from anyshard._distributed.world import current_world
 from anyshard._facade.registry import get_facade
+from anyshard._optim.modes import StepOn
 from anyshard._optim.optimizer import prepare_optimizer
 from anyshard._wrap.wrap import wrap
 
@@ -102,6 +103,8 @@ def assert_close(actual: Any, expected: Any, what: str, tolerance: float = TOLER
         assert actual.keys() == expected.keys(), f"{what}: keys {list(actual)} != {list(expected)}"
         for key, value in expected.items():
             assert_close(actual[key], value, f"{what}: {key}", tolerance)
+    elif isinstance(expected, list) and isinstance(actual, list):
+        assert_close(dict(enumerate(actual)), dict(enumerate(expected)), what, tolerance)
     elif isinstance(expected, torch.Tensor):
         actual, expected = actual.detach().cpu(), expected.detach().cpu()
         atol = tolerance if expected.is_floating_point() else 0
@@ -141,6 +144,7 @@ class Twin:
         after_wrap: Callable[[Any], object] | None = None,
         derived: Callable[[Any], dict[str, Any]] = lambda model: {},
         seed: int = 0,
+        step_on: StepOn = "auto",
         **settings: Any,
     ) -> None:
         """With `after_wrap`, the optimizer is built on the wrapped model, after that call."""
@@ -154,7 +158,7 @@ class Twin:
         if after_wrap is not None:
             after_wrap(self.model)
         self.original = original or optimizer(self.model)
-        self.optimizer = prepare_optimizer(self.original, self.model)
+        self.optimizer = prepare_optimizer(self.original, self.model, step_on=step_on)
         self.facade = get_facade(self.model)
 
     def __iter__(self) -> Iterator[Any]:
@@ -180,6 +184,19 @@ class Twin:
         assert type(norm) is torch.Tensor, f"The norm is a {type(norm)}"
         assert_close(norm, expected.float(), "The gradient norm", tolerance)
         return norm
+
+    def whole_gradients(self) -> dict[str, torch.Tensor | None]:
+        with self.facade.summon_full_parameters(with_grads=True, writeback=False) as whole:
+            return {name: parameter.grad for name, parameter in whole.named_parameters()}
+
+    def share_gradients(self, tolerance: float = TOLERANCE, gradients: Any = None) -> None:
+        """Compare them, then make them the same: a matrix method magnifies their last bits."""
+        for name, gradient in (gradients or self.whole_gradients()).items():
+            parameter = self.plain.get_parameter(name)
+            assert (gradient is None) == (parameter.grad is None), f"The gradient of {name}"
+            if gradient is not None:
+                assert_close(gradient, parameter.grad, f"The gradient of {name}", tolerance)
+                parameter.grad = gradient.clone()
 
     def step(self) -> None:
         for optimizer in (self.plain_optimizer, self.optimizer):

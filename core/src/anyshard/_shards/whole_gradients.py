@@ -1,0 +1,68 @@
+"""Whole gradients on the parameters that a summon shows, and the way of their edits back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import attrs
+import torch
+
+from anyshard._distributed.peers import Peers
+from anyshard._shards.gathering import Gathering
+from anyshard._shards.shard import Shard
+
+_CALL = "summon_full_parameters(with_grads=True)"
+_RAW_GRAD: Any = torch._C.TensorBase.grad
+
+
+class SummonedGradients:
+    def __init__(
+        self,
+        shards: Mapping[str, Shard],
+        pieces: Mapping[str, torch.Tensor],
+        used: Mapping[str, torch.Tensor],
+        peers: Peers,
+        device: torch.device,
+    ) -> None:
+        """Collective. `pieces` may have zeros for what no rank has `used`."""
+        self._shards = shards
+        reports = peers.exchange([name for name in shards if name in used], _CALL)
+        self._present = {name for names in reports for name in names}
+        parts = []
+        for name, shard in shards.items():
+            if name in self._present:
+                piece = pieces[name] if name in pieces else torch.zeros_like(shard.data)
+                part = shard.like(piece.detach().to(shard.data.dtype))
+                parts.append(
+                    attrs.evolve(part, whole=part.data) if shard.whole is shard.data else part
+                )
+        self._wholes: dict[str, Any] = dict(Gathering(parts, peers, _CALL, via=device))
+        self._edited: dict[str, torch.Tensor | None] = {}
+
+    @contextmanager
+    def shown_on(
+        self, parameter: Callable[[str], torch.Tensor], later: ExitStack
+    ) -> Iterator[None]:
+        """An object that the engine keeps gets its own gradient back as `later` closes."""
+        shown = {name: parameter(name) for name in self._shards}
+        for name, tensor in shown.items():
+            if _RAW_GRAD.__get__(tensor) is not None:
+                later.callback(_RAW_GRAD.__set__, tensor, _RAW_GRAD.__get__(tensor))
+            whole = self._wholes.pop(name, None)
+            tensor.grad = None if whole is None else whole.to(tensor)
+        try:
+            yield
+        finally:
+            self._edited = {name: parameter(name).grad for name in shown}
+            for tensor in shown.values():
+                tensor.grad = None
+
+    @torch.no_grad()
+    def write_back(self, pieces: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor | None]:
+        """Give those that were set to None, or got their first value, for the caller to assign."""
+        for name, whole in self._edited.items():
+            if whole is not None and name in self._present and name in pieces:
+                pieces[name].copy_(self._shards[name].region.cut(whole))
+        return {n: g for n, g in self._edited.items() if (g is None) == (n in self._present)}
