@@ -39,6 +39,11 @@ def tiny(folder):
         yield from launch("steps", "step", backend, False)
 
 
+def optimizers(folder):
+    for backend in ENGINES:
+        yield from launch("optimizers", "muon_step", backend)
+
+
 def files(folder):
     yield from launch("files", "beside_torch", folder)
     launch("files", "save_for_another_layout", folder, ranks=3, device="cpu")
@@ -57,7 +62,7 @@ def scaling(folder):
         yield from launch("scaling", function, folder)
 
 
-PARTS = {part.__name__: part for part in (steps, tiny, files, overheads, scaling)}
+PARTS = {part.__name__: part for part in (steps, tiny, optimizers, files, overheads, scaling)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

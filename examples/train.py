@@ -77,14 +77,14 @@ def main(args):
     return model, optimizer
 
 
-def parse_args():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def parse_args(about=__doc__, out="runs/train"):
+    parser = argparse.ArgumentParser(description=about.splitlines()[0])
     parser.add_argument("--backend", default="fsdp2")
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"])
     parser.add_argument("--text", help="a file to learn from (default: Python's own reference)")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--stop-at", type=int, help="stop early, to go on later")
-    parser.add_argument("--out", type=Path, default=Path("runs/train"))
+    parser.add_argument("--out", type=Path, default=Path(out))
     return parser.parse_args()
 
 

@@ -31,9 +31,9 @@ SLICE = [
     "diffusers:DiTTransformer2DModel",
     "diffusers:VQModel",
 ]
-# Deep ReLU nets on BatchNorm, which in fp32 blow the last bit of the clip's norm up past 1e-5.
-# They run in fp64, and so not on ZeRO.
-IN_FP64 = ("image:hgnet_v2", "image:regnet", "image:textnet")
+# Deep ReLU nets on BatchNorm blow a last bit of the first step up past 1e-5 in the second.
+# So once the first is compared, the plain model goes on from the engine's weights.
+CHAOTIC = ("image:hgnet_v2", "image:regnet", "image:resnet", "image:textnet")
 SWEEP = bool(os.environ.get("ANYSHARD_SWEEP"))
 
 
@@ -50,7 +50,7 @@ def loss_of(model, inputs, step, rank):
     return sum((tensor - 0.5).square().mean() for tensor in tree_leaves(output[0]))
 
 
-def trained(model, inputs, ranks, prepare=lambda optimizer, model: optimizer):
+def steps(model, inputs, ranks, prepare=lambda optimizer, model: optimizer):
     optimizer = prepare(torch.optim.SGD(model.parameters(), lr=0.1), model)
     for step in range(2):
         for rank in ranks:
@@ -58,7 +58,14 @@ def trained(model, inputs, ranks, prepare=lambda optimizer, model: optimizer):
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         assert norm.isfinite() and norm > 0
         optimizer.step(), optimizer.zero_grad()
-    return model
+        yield model
+
+
+def assert_same_weights(wrapped, plain, backend):
+    # Buffers differ where one process runs the ranks' batches in turn.
+    state, expected = anyshard.get_facade(wrapped).state_dict(), dict(plain.named_parameters())
+    assert_close({key: state[key] for key in expected}, expected, backend)
+    return state
 
 
 @pytest.mark.parametrize("name", architectures.names() if SWEEP else SLICE)
@@ -75,15 +82,17 @@ def compare(name, report):
     try:
         torch.manual_seed(0)
         model, inputs = architectures.built(name)
-        model = (model.double() if name in IN_FP64 else model.float()).to(world.device).train()
-        expected = dict(trained(copy.deepcopy(model), inputs, range(world.size)).named_parameters())
+        model = model.float().to(world.device).train()
+        *_, expected = steps(copy.deepcopy(model), inputs, range(world.size))
     except Exception as error:
         report.write_text(f"plain torch: {error!r:.100}")
         return
-    for backend in [b for b in ENGINES if name not in IN_FP64 or "zero" not in b]:
+    for backend in ENGINES:
         wrapped = anyshard.wrap(copy.deepcopy(model), backend)
-        trained(wrapped, inputs, [world.rank], anyshard.prepare_optimizer)
-        # Buffers differ where one process runs the ranks' batches in turn.
-        state = anyshard.get_facade(wrapped).state_dict()
-        assert_close({key: state[key] for key in expected}, expected, backend)
+        ours = steps(wrapped, inputs, [world.rank], anyshard.prepare_optimizer)
+        if name in CHAOTIC:
+            for plain in steps(copy.deepcopy(model), inputs, range(world.size)):
+                plain.load_state_dict(assert_same_weights(next(ours), plain, backend))
+        else:
+            assert_same_weights([*ours][-1], expected, backend)
         anyshard.get_facade(wrapped).close()

@@ -14,10 +14,6 @@ from backend_names import every_engine
 from environments import REPOSITORY
 
 
-def whole_tensors(backend):
-    Twin(backend, optimizer=lambda model: torch.optim.Adafactor(model.parameters())).train(1)
-
-
 def create_graph(backend):
     def loss(model, x, rank):
         (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
@@ -103,7 +99,6 @@ def on_axis(axis, **settings):
 
 
 ROWS = [
-    whole_tensors,
     create_graph,
     second_backward,
     named_inputs,

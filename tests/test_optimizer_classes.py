@@ -1,5 +1,9 @@
 """The optimizers that people train with, each the real class, on every engine and across them."""
 
+import copy
+import re
+import subprocess
+import sys
 import warnings
 
 import adamp
@@ -13,8 +17,10 @@ import torch
 import anyshard.testing
 import optimizer_census as census
 from anyshard.testing.conformance.harness import on_ranks, two_and_three
-from anyshard.testing.conformance.twin import Twin, assert_close, groups
+from anyshard.testing.conformance.twin import Net, Twin, assert_close, groups, squared_error
 from backend_names import ENGINES, every_engine
+from environments import REPOSITORY
+from test_other_code import MAKERS
 from timm_optimizers import optim as timm
 
 # How each is built, and what "auto" steps it on where parameters are split.
@@ -113,3 +119,64 @@ def test_an_optimizer_that_runs_the_model_by_itself_is_refused():
     twin = Twin("fsdp2", optimizer=lambda model: Probing(model.parameters()))
     with pytest.raises(anyshard.StateError, match=r"step\(closure\)"):
         twin.optimizer.step()
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp1", "fsdp1 flat", "fsdp2", "fabric fsdp2"])
+@on_ranks()
+def test_whole_modes_work_on_other_codes_models(kind):
+    warnings.simplefilter("ignore")
+    rank = torch.distributed.get_rank()
+    for step_on in ("parameters", "model"):
+        torch.manual_seed(0)
+        plain = Net()
+        model, _ = MAKERS[kind][1](copy.deepcopy(plain))
+        reference, original = (torch.optim.Adafactor(m.parameters()) for m in (plain, model))
+        optimizer = anyshard.prepare_optimizer(original, model, step_on=step_on)
+        facade, x = anyshard.get_facade(model), torch.randn(3, 2, 4, 5)
+        for both in x:
+            squared_error(plain, both).backward()
+            facade.backward(squared_error(model, both[rank]))
+            norms = {name: p.grad.norm() for name, p in plain.named_parameters()}
+            assert_close(facade.grad_norms(), norms, "The norms")
+            with facade.summon_full_parameters(with_grads=True) as whole:
+                for each in (whole, plain):
+                    each.stem.weight.grad[0].neg_()
+            for each in (optimizer, reference):
+                each.step()
+                each.zero_grad()
+        assert_close(facade.state_dict(), plain.state_dict(), "The state")
+
+
+@on_ranks()
+def test_other_codes_deepspeed_engine_refuses_whole_modes():
+    model, optimizer = MAKERS["zero2"][1](Net())
+    with pytest.raises(anyshard.UnsupportedError, match=r"anyshard\.wrap"):
+        anyshard.prepare_optimizer(optimizer, model, step_on="parameters")
+
+
+@on_ranks()
+def test_flat_parameters_thaw():
+    twin = Twin("fsdp1", lambda: Net().requires_grad_(False), options={"use_orig_params": False})
+    for path in ("blocks.1.up", "blocks.0", ""):
+        for model in twin:
+            model.get_submodule(path).requires_grad_()
+        twin.train()
+
+
+def test_the_example_goes_on_with_another_engine(tmp_path):
+    def losses(backend, *options):
+        launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+        launch += [
+            "--rdzv-backend",
+            "c10d",
+            "--rdzv-endpoint",
+            "127.0.0.1:0",
+            "--local-addr",
+            "127.0.0.1",
+        ]
+        script = [REPOSITORY / "examples" / "train_muon.py", "--backend", backend, *options]
+        output = subprocess.check_output([*launch, *script, "--out", tmp_path], text=True)
+        return {int(s): float(loss) for s, loss in re.findall(r"step (\d+), loss ([\d.]+)", output)}
+
+    first, second = losses("fsdp2", "--stop-at", "5"), losses("ddp", "--stop-at", "10")
+    assert list(first) == [5] and list(second) == [10] and second[10] < first[5]

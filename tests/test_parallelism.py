@@ -14,6 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import anyshard
 from anyshard.testing import RankError, run_ranks
+from anyshard.testing.conformance import test_step_on
 from anyshard.testing.conformance.twin import (
     Block,
     Net,
@@ -86,6 +87,23 @@ def resume_on_zero3(directory, model):
 def test_an_axis_equals_one_process_and_resumes_on_zero3(axis, backend, tmp_path):
     run_ranks(train_and_save, 4, axis, backend, tmp_path)
     run_ranks(resume_on_zero3, 2, tmp_path, LLAMA)
+
+
+def whole_steps_on_tensor_ranks():
+    anyshard.init(tensor=2)
+    for optimizer, step_on in ((test_step_on.muon, "auto"), (test_step_on.Coupled, "model")):
+        test_step_on.train(
+            Twin("fsdp2", optimizer=optimizer, step_on=step_on, tensor_plan=TENSOR_PLAN, **LLAMA)
+        )
+    frozen = LLAMA | {"build": lambda: tiny().requires_grad_(False)}
+    twin = Twin("fsdp2", tensor_plan=TENSOR_PLAN, **frozen)
+    for model in twin:
+        model.requires_grad_()
+    twin.train()
+
+
+def test_whole_parameters_are_stepped_and_thawed_under_tensor_parallelism():
+    run_ranks(whole_steps_on_tensor_ranks, 4)
 
 
 def norms_on_split_heads():

@@ -30,7 +30,6 @@ from anyshard._storage.tensor_file import dtype_name
 from anyshard._weights.adapters import describe_exports
 from anyshard._weights.packaging import is_peft
 
-
 OUTLINED_OPTIONS = "anyshard.outlines"
 """The key in a saved group for the options that are no plain data."""
 

@@ -6,8 +6,8 @@ A mismatched collective hangs or aborts the process, so the check uses the group
 from __future__ import annotations
 
 import time
-import zlib
 import weakref
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any
 

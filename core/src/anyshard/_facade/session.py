@@ -12,7 +12,6 @@ import attrs
 import torch
 from torch import nn
 
-from anyshard._distributed.options import StepOptions
 from anyshard._distributed.peers import Peers
 from anyshard._errors import StateError
 from anyshard._plugins.declarations import Backend, Found
@@ -188,12 +187,8 @@ class Session:
             self.peers.average_gradients([p for p in self.unmanaged.values() if p.requires_grad])
         return {**managed, **{n: p.grad for n, p in self.unmanaged.items() if p.grad is not None}}
 
-    def begin_step(self, options: StepOptions) -> None:
-        """Collective. The ranks agree on the optimizer's options, and on what was used."""
-        options.agree(self.peers)
-
     def used_gradients(self) -> Mapping[str, torch.Tensor]:
-        """Only those of parameters that were used: on this rank, or after `begin_step` on any."""
+        """Only those of parameters that were used: on this rank, or in a step on any."""
         return self.gradients()
 
     def zero_grad(self, names: Collection[str], set_to_none: bool) -> None:

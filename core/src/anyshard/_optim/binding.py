@@ -12,7 +12,6 @@ import attrs
 import torch
 from torch.optim import Optimizer
 
-from anyshard._distributed.options import StepOptions
 from anyshard._distributed.peers import Peers
 from anyshard._facade.handle import SessionHandle
 from anyshard._facade.session import Session
@@ -22,6 +21,7 @@ from anyshard._optim.owners import Routes
 from anyshard._shards.shard import Shard
 from anyshard._training import loss_scale as loss_scales
 from anyshard._training.loss_scale import LossScale
+from anyshard._training.step_options import StepOptions
 
 
 @attrs.define(eq=False)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from anyshard._distributed.options import LOCAL_OPTIONS
 from anyshard._errors import StateError, listing
 from anyshard._optim import state_trees, wrappers
 from anyshard._optim.binding import OptimizerBinding, OptimizerView
@@ -19,6 +18,7 @@ from anyshard._optim.state_trees import Outline
 from anyshard._proxies.tensors import Proxy, View, plain
 from anyshard._shards.regions import Index, Region
 from anyshard._shards.shard import Shard, local_tensor
+from anyshard._training.step_options import LOCAL_OPTIONS
 
 SHARED = ""
 """In place of a parameter's name, for state that belongs to the optimizer as a whole."""

@@ -115,7 +115,7 @@ def join(
 def _laid_out(tensor: Any, order: Sequence[int]) -> Any:
     if not isinstance(tensor, torch.Tensor) or tensor.ndim != len(order):
         return tensor
-    made = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
+    made = torch.empty_permuted(tensor.shape, [*order], dtype=tensor.dtype, device=tensor.device)
     return made.copy_(tensor)
 
 

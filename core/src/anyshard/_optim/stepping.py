@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch.optim import Optimizer
@@ -16,6 +16,9 @@ from anyshard._optim.binding import OptimizerBinding
 from anyshard._optim.lending import Lending, Tensors
 from anyshard._patching import shadowed
 from anyshard._training import global_hooks
+
+if TYPE_CHECKING:
+    from anyshard._training.session import TrainingSession
 
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 # From the first loss scale down to 1.
@@ -98,7 +101,10 @@ class Step:
         for session, _ in bound.members:
             session.gradients()
         for session, _ in bound.members:
-            session.begin_step(bound.step_options)
+            if session.owned:
+                cast("TrainingSession", session).begin_step(bound.step_options)
+            else:
+                bound.step_options.agree(session.peers)
         self.skipped = self._met_non_finite_norm()
         if scale is not None:
             scale.update(self.skipped)

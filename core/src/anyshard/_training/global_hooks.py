@@ -16,7 +16,6 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from anyshard._distributed.options import StepOptions
 from anyshard._errors import StateError, UnsupportedError
 from anyshard._facade.registry import registered_handle
 from anyshard._facade.session import Session
@@ -25,6 +24,7 @@ from anyshard._proxies.tensors import Proxy, View, plain
 from anyshard._shards.layouts import has_own_storage, parameter_like
 from anyshard._training import loss_scale
 from anyshard._training.session import TrainingSession
+from anyshard._training.step_options import StepOptions
 
 # Ordered, because every rank must reach the sessions in the same order.
 _sessions: weakref.WeakKeyDictionary[TrainingSession, None] = weakref.WeakKeyDictionary()

@@ -37,6 +37,7 @@ class Lockstep:
             self.store = dist.PrefixStore(f"anyshard/{prefix}", peers.group.get_group_store())
         self._expected: dict[int, tuple[str, int]] = {}
         self._in_step, self._in_forward = 0, 1
+        self._after_step: dict[int, int] = {}
 
     def announce(self, phase: str) -> None:
         self._in_step = self._meet(self._in_step, phase)
@@ -53,7 +54,9 @@ class Lockstep:
     def announce_step(self, optimizer: int) -> None:
         """What follows a step depends on which optimizer made it."""
         self.announce(f"optimizer.step ({optimizer:08x})")
-        self._in_step, self._in_forward = optimizer, 1
+        # The first optimizer leads back to the start, so that the first step counts as a repeat.
+        self._in_step = self._after_step.setdefault(optimizer, optimizer if self._after_step else 0)
+        self._in_forward = 1
 
     def _meet(self, history: int, phase: str) -> int:
         if self.store is None:

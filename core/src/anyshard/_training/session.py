@@ -9,7 +9,6 @@ from typing import cast
 import torch
 from torch import nn
 
-from anyshard._distributed.options import StepOptions
 from anyshard._distributed.peers import Peers
 from anyshard._errors import StateError
 from anyshard._facade.session import Session, StepState
@@ -27,6 +26,7 @@ from anyshard._training.gradient_state import Event, GradientState, State
 from anyshard._training.lockstep import Lockstep
 from anyshard._training.loss_scale import LossScale
 from anyshard._training.plan import Plan
+from anyshard._training.step_options import StepOptions
 from anyshard._training.step_sync import StepSync
 from anyshard._training.thawing import Thawed
 from anyshard._training.uncovering import UncoveringHooks
@@ -394,6 +394,7 @@ class TrainingSession(Session):
     # Step
 
     def begin_step(self, options: StepOptions) -> None:
+        """Collective. The ranks agree on the optimizer's options, and on what was used."""
         if self._state.current is State.ACCUMULATING:
             return
         missed = self._state.current is State.EMPTY and self._outputs.await_backward

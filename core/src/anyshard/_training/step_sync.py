@@ -7,11 +7,11 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 
-from anyshard._distributed.options import StepOptions
 from anyshard._distributed.peers import Peers
 from anyshard._errors import CollectiveError
 from anyshard._facade.session import Session
 from anyshard._shards.names import ModelMap, Slot
+from anyshard._training.step_options import StepOptions
 from anyshard._training.used_parameters import UsedParameters
 
 # torch counts no edit through `.data`, so at first a buffer's values are compared too.
