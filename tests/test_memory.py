@@ -48,6 +48,27 @@ def growth(into, name):
     into[name] = grown.nbytes
 
 
+def step_peaks(backend):
+    found = {}
+    for width in (8, 1024):
+        for step_on in ("parameters", "model"):
+            model = anyshard.wrap(stack(width, 48), backend)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            optimizer = anyshard.prepare_optimizer(optimizer, model, step_on=step_on)
+            model(torch.randn(2, width)).sum().backward()
+            with growth(found, step_on):
+                optimizer.step()
+    return found
+
+
+@pytest.mark.parametrize("backend", SHARDED)
+def test_owners_of_parameters_never_hold_the_whole_model(backend):
+    whole = 48 * 4 * 1024 * 1025
+    for found in run_ranks(step_peaks, 4, backend):
+        # A quarter of the weights and of the gradients, and the buckets in flight.
+        assert found["parameters"] < 0.8 * whole < found["model"] / 2, found
+
+
 def peaks(backend, directory):
     # Once small, so that code which is loaded on first use is not counted.
     for width in (8, 1024):

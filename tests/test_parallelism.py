@@ -233,6 +233,9 @@ def pipeline(backend, schedule_class, directory):
     assert_close(whole.state_dict(), plain.model.state_dict(), "The export")
     anyshard.load_weights(run.model, directory / "export")
 
+    with pytest.raises(anyshard.UnsupportedError, match="a pipeline stage has only some"):
+        anyshard.prepare_optimizer(torch.optim.LBFGS(run.model.parameters()), run.model)
+
     renumbered = anyshard.wrap(built(lambda: nn.Sequential(Block())), backend)
     with pytest.raises(anyshard.CheckpointError, match="keep the whole model's names"):
         anyshard.Checkpointer(directory / "clash", {"model": renumbered}).save(1)
