@@ -78,6 +78,7 @@ def _settle():
 
 def compared(work, seconds, beside, target=None, more=""):
     ours, theirs = seconds["anyshard"], seconds[beside]
-    times = " / ".join(f"{1000 * statistics.median(each):.4g}" for each in (ours, theirs))
+    rounded = (float(f"{1000 * statistics.median(each):.4g}") for each in (ours, theirs))
+    times = " / ".join(f"{milliseconds:g}" for milliseconds in rounded)
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     return Figure(work, beside, ratios, target, f"{times} ms{more}")

@@ -6,6 +6,9 @@ import anyshard
 import workloads
 from measuring import Figure, compared, interleaved, keep_freed_memory
 
+# Narrow, because Muon multiplies in bf16, for which many CPUs have no instructions.
+SIZE = (256, 4)
+
 
 def muon(model):
     matrices = [p for name, p in model.named_parameters() if ".layers." in name and p.ndim == 2]
@@ -19,8 +22,8 @@ def state_bytes(optimizer):
 def muon_step(backend):
     keep_freed_memory()
     device = anyshard.init().device
-    ours = anyshard.wrap(workloads.llama(), backend)
-    bare = torch.nn.parallel.DistributedDataParallel(workloads.llama().to(device))
+    ours = anyshard.wrap(workloads.llama_of(*SIZE), backend)
+    bare = torch.nn.parallel.DistributedDataParallel(workloads.llama_of(*SIZE).to(device))
     optimizers = {
         "anyshard": anyshard.prepare_optimizer(muon(ours), ours, step_on="parameters"),
         "Muon under DDP": muon(bare),
@@ -31,7 +34,7 @@ def muon_step(backend):
     held, whole = map(state_bytes, optimizers.values())
     most = torch.tensor(held)
     torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
-    detail = f"{most.item() / 1e6:.0f} / {whole / 1e6:.0f} MB"
+    detail = f"{most.item() / 1e6:.1f} / {whole / 1e6:.1f} MB"
     return [
         compared(f"Muon's step, {backend}", seconds, "Muon under DDP", 0.7),
         Figure(f"Muon's state, {backend}", "Muon under DDP", [most.item() / whole], 0.6, detail),

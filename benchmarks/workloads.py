@@ -17,7 +17,10 @@ MICRO_BATCHES = 2
 
 def llama(scale=1):
     """58 M parameters; at scale 10, 586 M."""
-    width, layers = {1: (512, 8), 10: (1536, 17)}[scale]
+    return llama_of(*{1: (512, 8), 10: (1536, 17)}[scale])
+
+
+def llama_of(width, layers):
     config = transformers.LlamaConfig(
         hidden_size=width,
         intermediate_size=width * 43 // 16,
