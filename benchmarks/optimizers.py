@@ -6,8 +6,11 @@ import anyshard
 import workloads
 from measuring import Figure, compared, interleaved, keep_freed_memory
 
-# Narrow, because Muon multiplies in bf16, for which many CPUs have no instructions.
-SIZE = (256, 4)
+
+def llama(device):
+    """Muon multiplies in bf16. On a CPU without instructions for that, 58 M would take hours."""
+    is_slow = device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return workloads.llama_of(width=256, layers=4) if is_slow else workloads.llama()
 
 
 def muon(model):
@@ -22,15 +25,15 @@ def state_bytes(optimizer):
 def muon_step(backend):
     keep_freed_memory()
     device = anyshard.init().device
-    ours = anyshard.wrap(workloads.llama_of(*SIZE), backend)
-    bare = torch.nn.parallel.DistributedDataParallel(workloads.llama_of(*SIZE).to(device))
+    ours = anyshard.wrap(llama(device), backend)
+    bare = torch.nn.parallel.DistributedDataParallel(llama(device).to(device))
     optimizers = {
         "anyshard": anyshard.prepare_optimizer(muon(ours), ours, step_on="parameters"),
         "Muon under DDP": muon(bare),
     }
     for model in (ours, bare):
         workloads.loss_of(model, True).backward()
-    seconds = interleaved({name: each.step for name, each in optimizers.items()}, 8)
+    seconds = interleaved({name: each.step for name, each in optimizers.items()}, 12)
     held, whole = map(state_bytes, optimizers.values())
     most = torch.tensor(held)
     torch.distributed.all_reduce(most, torch.distributed.ReduceOp.MAX)
