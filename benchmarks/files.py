@@ -46,13 +46,22 @@ def dcp_load(loop, folder):
     )
 
 
+def local_state(loop):
+    """This rank's pieces, not copied. The model's own parameters stand for whole tensors."""
+    shards, pieces = anyshard.get_facade(loop.model)._view().shards(), {}
+    for name, parameter in loop.model.named_parameters():
+        state = loop.optimizer.state[parameter]
+        pieces[name] = shards[name].data
+        pieces |= {f"{name}.{key}": state[key] for key in ("exp_avg", "exp_avg_sq")}
+    return pieces
+
+
 class Raw:
     """This rank's tensors, moved with no format and no checks."""
 
     def __init__(self, loop, folder):
         self.path = folder / f"raw-{dist.get_rank()}"
-        held = [t for p, state in loop.optimizer.state.items() for t in (p, *state.values())]
-        self.tensors = [tensor.detach().cpu().view(-1) for tensor in held]
+        self.tensors = [tensor.cpu().view(-1) for tensor in local_state(loop).values()]
         self.copies = []
 
     def write(self):

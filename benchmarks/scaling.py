@@ -4,12 +4,13 @@ import gc
 import os
 
 import torch.distributed.checkpoint as dcp
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
 import anyshard
 import workloads
 from anyshard.testing._memory import peak_growth
-from files import Raw, checkpointer_of, emptier, trained
+from files import Raw, checkpointer_of, emptier, local_state, trained
 from measuring import Figure, compared, interleaved
 
 ROUNDS = 5
@@ -61,13 +62,10 @@ def beside_the_small_model(folder):
 
 def as_dtensors(loop):
     """The same memory, as torch's checkpoint takes it. A second model would not fit."""
-    state = {name: p.detach() for name, p in loop.model.named_parameters()}
-    (group,) = loop.optimizer.param_groups
-    for (name, like), piece in zip(list(state.items()), group["params"], strict=True):
-        for key in ("exp_avg", "exp_avg_sq"):
-            local = loop.optimizer.state[piece][key]
-            state[f"{name}.{key}"] = DTensor.from_local(local, like.device_mesh, like.placements)
-    return state
+    world = anyshard.init()
+    mesh = init_device_mesh(world.device.type, (world.size,))
+    pieces = local_state(loop).items()
+    return {key: DTensor.from_local(piece, mesh, [Shard(0)]) for key, piece in pieces}
 
 
 def beside_torch(folder):
