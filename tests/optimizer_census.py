@@ -50,7 +50,7 @@ def made(kind, model):
     wanted = inspect.signature(kind.__init__).parameters
     parameters = list(model.parameters())
     matrices = [p for p in parameters if p.ndim == 2]
-    options = {"num_iterations": 20, "num_data": 12, "base_optimizer": torch.optim.AdamW}
+    options = {"num_iterations": 20, "num_data": 1000, "base_optimizer": torch.optim.AdamW}
     options = {key: value for key, value in options.items() if key in wanted}
     if "lr" in wanted and not isinstance(wanted["lr"].default, float | None):
         options["lr"] = 0.01

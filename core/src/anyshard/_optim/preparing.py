@@ -61,8 +61,9 @@ def bind(
         _require_fresh(optimizer)
 
     asked = [_asked(optimizer, group, step_on) for group in optimizer.param_groups]
-    # An engine splits the work in its own way, which only an element-wise method cannot notice.
-    offered = not ours or all(mode == "shards" for mode in asked)
+    # An engine splits the work in its own way and may build the class anew. Only a known
+    # element-wise class is sure not to notice.
+    offered = not ours or (modes.is_plain(optimizer) and all(mode == "shards" for mode in asked))
     if offered and (binding := _engine_binding(sessions, optimizer)) is not None:
         _check_for_engine(optimizer, asked, sessions[0])
         groups = _engine_groups(binding, optimizer, known)
