@@ -54,6 +54,9 @@ def made(kind, model):
     options = {key: value for key, value in options.items() if key in wanted}
     if "lr" in wanted and not isinstance(wanted["lr"].default, float | None):
         options["lr"] = 0.01
+    if kind.__name__ in ("AdamMini", "BSAM"):
+        # At their default rates the gradients grow until fp32 cannot resolve the tolerance.
+        options["lr"] = 0.01
     if kind is torch.optim.LBFGS:
         options["max_iter"] = 2
     if "optimizer" in wanted or "base_optimizer" in list(wanted)[1:2]:
