@@ -40,7 +40,7 @@ test-simulated-gpu: .venv/installed-dev
 	$(SIMULATED) $(GPU_SUITE)
 
 test-simulated-gpu-slice: .venv/installed-dev
-	$(SIMULATED) $(GPU_SUITE).test_devices $(addprefix $(CONFORMANCE).test_,step step_on)
+	$(SIMULATED) $(GPU_SUITE).test_devices $(addprefix $(CONFORMANCE).test_,step step_on changing_runs)
 
 # It installs nothing from an index, so it takes whichever Python has torch for the GPUs.
 test-gpu:

@@ -154,6 +154,8 @@ class Accumulator:
         # Deferred gradients would add up in 16 bits, or on the device that is being relieved.
         self.can_defer = not (plan.config.precision.mixed or plan.config.cpu_offload)
         self._watcher, self._dynamic, self._forward_ran = plan.watcher, plan.config.dynamic, False
+        self._current_stream = root._device_handle.current_stream
+        self._compute_stream = self._current_stream()
         self.hooks = ExitStack()
 
     @classmethod
@@ -184,6 +186,7 @@ class Accumulator:
     @eager
     def _note_forward(self, module: nn.Module, args: Any) -> None:
         self._forward_ran |= torch.is_grad_enabled()
+        self._compute_stream = self._current_stream()
         for unit, parameters in self._emptied.items():
             if any(parameter.requires_grad for parameter in parameters):
                 unit._handle.flat_param.requires_grad_()
@@ -212,6 +215,9 @@ class Accumulator:
             )
 
     def _hand_back(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
+        # FSDP1 frees the unit next, on a stream that has waited only for the gradient. The
+        # backward of a frozen layer adds nothing to that, and may still be reading its weights.
+        self._current_stream().wait_stream(self._compute_stream)
         earlier = self.deferred.pop(self.units[index], None)
         return gradient if earlier is None else earlier.add_(gradient)
 
