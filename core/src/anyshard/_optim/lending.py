@@ -227,9 +227,9 @@ def _device(views: Views) -> torch.device:
 
 @contextmanager
 def _with_aligned_gradient(parameter: torch.Tensor) -> Iterator[None]:
-    """The CPU's matrix products round by alignment, which a view into a bucket lacks."""
+    """Kernels are chosen, and so round, by alignment, which a view into a bucket lacks."""
     view = parameter.grad
-    if view is None or view.is_sparse or not view.is_cpu or view.data_ptr() % _ALIGNMENT == 0:
+    if view is None or view.is_sparse or view.data_ptr() % _ALIGNMENT == 0:
         yield
         return
     aligned = parameter.grad = view.clone()
