@@ -52,10 +52,9 @@ def made(kind, model):
     matrices = [p for p in parameters if p.ndim == 2]
     options = {"num_iterations": 20, "num_data": 1000, "base_optimizer": torch.optim.AdamW}
     options = {key: value for key, value in options.items() if key in wanted}
-    if "lr" in wanted and not isinstance(wanted["lr"].default, float | None):
-        options["lr"] = 0.01
-    if kind.__name__ in ("AdamMini", "BSAM"):
-        # At their default rates the gradients grow until fp32 cannot resolve the tolerance.
+    demands_rate = "lr" in wanted and not isinstance(wanted["lr"].default, float | None)
+    # At these two's default rates the gradients grow until fp32 cannot resolve the tolerance.
+    if demands_rate or kind.__name__ in ("AdamMini", "BSAM"):
         options["lr"] = 0.01
     if kind is torch.optim.LBFGS:
         options["max_iter"] = 2

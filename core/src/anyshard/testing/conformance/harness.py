@@ -7,7 +7,7 @@ import importlib
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import pytest
@@ -104,3 +104,8 @@ def right_or_refused(kind: type[Exception] = UnsupportedError) -> Iterator[None]
         yield
     except kind as error:
         assert len(str(error).split()) > 8, f"The refusal gives no remedy: {error}"
+
+
+def offload_may_be_refused() -> AbstractContextManager[None]:
+    """On the CPU there is nothing to offload from."""
+    return right_or_refused() if DEVICE == "cpu" else nullcontext()

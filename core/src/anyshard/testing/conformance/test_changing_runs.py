@@ -8,7 +8,12 @@ from torch import nn
 
 import anyshard
 from anyshard.testing._collectives import counted
-from anyshard.testing.conformance.harness import communicating, on_ranks, two_and_three
+from anyshard.testing.conformance.harness import (
+    communicating,
+    offload_may_be_refused,
+    on_ranks,
+    two_and_three,
+)
 from anyshard.testing.conformance.test_step_on import train
 from anyshard.testing.conformance.twin import (
     Net,
@@ -84,12 +89,16 @@ def test_unfreezing_at_any_time(backend):
 
 @on_ranks(hooks="wrap, gradients")
 def test_unfreezing_in_16_bits_and_with_offload(backend):
-    offload = backend != "fsdp1" or anyshard.init().device.type != "cpu"
-    for settings in ({"precision": "bf16"}, {"precision": "fp16"}, {"cpu_offload": offload}):
+    def unfreeze(tolerance, **settings):
         twin = Twin(backend, only_the_head, on_the_trainable, **settings)
         for path in STAGES:
             thaw_both(twin, path)
-            train(twin, 1, 1e-5 if "cpu_offload" in settings else 0.05)
+            train(twin, 1, tolerance)
+
+    for precision in ("bf16", "fp16"):
+        unfreeze(0.05, precision=precision)
+    with offload_may_be_refused():
+        unfreeze(1e-5, cpu_offload=True)
 
 
 @on_ranks(hooks="wrap, gradients")

@@ -3,7 +3,6 @@
 The cases run on the CPU too. On a simulated GPU, any race in them is a failure.
 """
 
-import contextlib
 import dataclasses
 
 import pytest
@@ -12,7 +11,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import anyshard
-from anyshard.testing.conformance.harness import on_ranks, right_or_refused
+from anyshard.testing.conformance.harness import offload_may_be_refused, on_ranks
 from anyshard.testing.conformance.test_files import checkpointer_of
 from anyshard.testing.conformance.test_models import Odd
 from anyshard.testing.conformance.twin import (
@@ -29,11 +28,6 @@ from anyshard.testing.conformance.twin import (
 
 def offloads(backend):
     return "cpu_offload" not in backend.ignores
-
-
-def offload_may_be_refused():
-    """On the CPU there is nothing to offload from."""
-    return right_or_refused() if anyshard.init().device.type == "cpu" else contextlib.nullcontext()
 
 
 def step_without_waiting(twin):

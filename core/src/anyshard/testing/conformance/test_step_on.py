@@ -9,7 +9,12 @@ import torch
 from torch import nn
 
 import anyshard
-from anyshard.testing.conformance.harness import communicating, on_ranks, two_and_three
+from anyshard.testing.conformance.harness import (
+    communicating,
+    offload_may_be_refused,
+    on_ranks,
+    two_and_three,
+)
 from anyshard.testing.conformance.twin import (
     Net,
     Tied,
@@ -204,15 +209,19 @@ def test_muon_works_beside_adamw(backend):
 @pytest.mark.parametrize("step_on", ["parameters", "model"])
 @on_ranks(hooks="shards, gradients, publish")
 def test_whole_steps_run_in_16_bits_and_with_offload(backend, step_on):
-    offload = backend != "fsdp1" or anyshard.init().device.type != "cpu"
-    for settings in ({"precision": "bf16"}, {"precision": "fp16"}, {"cpu_offload": offload}):
+    def run(tolerance, **settings):
         twin = Twin(backend, optimizer=Factored, step_on=step_on, **settings)
         for _ in range(3):
             twin.backward()
-            twin.share_gradients(1e-5 if "cpu_offload" in settings else 0.05)
+            twin.share_gradients(tolerance)
             twin.step()
             assert not twin.optimizer.step_skipped
         twin.check()
+
+    for precision in ("bf16", "fp16"):
+        run(0.05, precision=precision)
+    with offload_may_be_refused():
+        run(1e-5, cpu_offload=True)
 
 
 @on_ranks(4, hooks="shards", applies=communicating)
@@ -411,3 +420,22 @@ def test_one_ranks_state_is_not_taken_for_all(backend):
         twin.optimizer.load_state_dict(first[0])
     with pytest.raises(anyshard.ConfigError, match="'parameters'"):
         anyshard.prepare_optimizer(sgd(built(Net)), twin.model, step_on="matrices")
+
+
+@pytest.mark.parametrize("step_on", ["parameters", "model"])
+@on_ranks(hooks="gradients")
+def test_whole_gradients_are_aligned_as_plain_torchs_are(backend, step_on):
+    """Otherwise other kernels run, whose last bits a matrix method magnifies."""
+    offsets = []
+
+    class Looking(torch.optim.SGD):
+        def step(self):
+            for group in self.param_groups:
+                offsets.extend(
+                    p.grad.data_ptr() % 64 for p in group["params"] if p.grad is not None
+                )
+
+    twin = Twin(backend, optimizer=lambda model: Looking(model.parameters()), step_on=step_on)
+    twin.backward()
+    twin.optimizer.step()
+    assert set(offsets) == {0}
