@@ -16,18 +16,9 @@ from environments import REPOSITORY
 
 
 def create_graph(backend):
-    def loss(model, x, rank):
-        (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
-        return slope.square().mean()
-
-    Twin(backend, loss=loss).train(1)
-
-
-def second_backward(backend):
     twin = Twin(backend)
-    loss = squared_error(twin.model, batch(0))
-    loss.backward(retain_graph=True)
-    loss.backward()
+    squared_error(twin.model, batch(0)).backward(create_graph=True)
+    assert twin.facade.clip_grad_norm(None) > 0
 
 
 def named_inputs(backend):
@@ -44,6 +35,14 @@ def functional_gradients(backend):
     twin = Twin(backend)
     found = [torch.autograd.grad(squared_error(m, batch(0)), list(m.parameters())) for m in twin]
     torch.testing.assert_close(*found)
+
+    def norm_of_gradient(model, x, rank):
+        loss, parameters = squared_error(model, x), list(model.parameters())
+        slopes = torch.autograd.grad(loss, parameters, create_graph=True)
+        return loss + sum(slope.square().sum() for slope in slopes) / 10
+
+    twin.loss = norm_of_gradient
+    twin.train(1)
 
 
 def two_threads(backend):
@@ -101,7 +100,6 @@ def on_axis(axis, **settings):
 
 ROWS = [
     create_graph,
-    second_backward,
     named_inputs,
     functional_gradients,
     two_threads,

@@ -50,14 +50,22 @@ def has_own_storage(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def memory_address(tensor: torch.Tensor) -> int:
-    """The same for a tensor and its views. 0 if it has no memory of its own."""
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    """The same for a tensor and its views. None if it has no memory of its own."""
     if has_own_storage(tensor):
-        return 0
+        return None
     try:
         with torch._C.DisableTorchFunctionSubclass():
-            is_dense = tensor.layout == torch.strided
-            return torch.Tensor.untyped_storage(tensor).data_ptr() if is_dense else 0
+            return torch.Tensor.untyped_storage(tensor) if tensor.layout == torch.strided else None
     except RuntimeError:
         # Under vmap and the like.
+        return None
+
+
+def memory_address(tensor: torch.Tensor) -> int:
+    """That of its storage, or 0."""
+    storage = storage_of(tensor)
+    try:
+        return 0 if storage is None else storage.data_ptr()
+    except RuntimeError:
         return 0

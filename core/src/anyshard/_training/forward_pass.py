@@ -16,7 +16,7 @@ from anyshard._errors import AnyshardError, StateError
 from anyshard._facade.session import Session
 from anyshard._proxies.weights import Weights
 from anyshard._shards.names import ancestors
-from anyshard._training import outputs, side_outputs
+from anyshard._training import double_backward, outputs, side_outputs
 from anyshard._training.gradient_hooks import OutputHooks, ParameterHooks
 from anyshard._training.lockstep import Lockstep
 from anyshard._training.plan import Plan
@@ -124,6 +124,9 @@ class ForwardPass:
             raise
         finally:
             weights.end_forward()
+            # The engine frees units after `autograd.grad` in forward, when they are covered.
+            for group in weights.slots.groups if self.units else ():
+                group.cover_again()
             weights.slots.leave_all()
             self._starts.clear()
             self._side, self._seen_by_hooks = [], []
@@ -182,7 +185,9 @@ class ForwardPass:
         """The output, safe to use once the engine has freed the weights; and the side outputs."""
         if self.units:
             self._weights.end_forward(index)
-            weights = map(self._session.model.parameter, self.units[index].names)
+            weights = list(map(self._session.model.parameter, self.units[index].names))
+            if torch.is_grad_enabled():
+                double_backward.mark_gathered(index, weights)
             output = outputs.apart_from(weights, output)
         if (start := self._starts.pop(index, None)) is None:
             return output, []

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from anyshard._facade.session import Session
 from anyshard._patching import eager, replaced
 from anyshard._proxies.tensors import Proxy, View, plain
 from anyshard._shards.layouts import has_own_storage, parameter_like
-from anyshard._training import loss_scale
+from anyshard._training import double_backward, loss_scale
 from anyshard._training.session import TrainingSession
 from anyshard._training.step_options import StepOptions
 
@@ -40,6 +40,8 @@ def install(session: TrainingSession) -> None:
         _installed.enter_context(_preceded("zero_grad", _clear_within))
         _installed.enter_context(_preceded("_apply", _before_conversion))
         _installed.enter_context(_checked_data())
+        run_backward = functools.partial(double_backward.run_backward, _in_sharded_forward)
+        _installed.enter_context(_around(torch.autograd, "_engine_run_backward", run_backward))
     for name, parameter in session.originals.items():
         if session.at_rest[name].data is parameter and name not in session.quantized:
             whole = replaced(_whole_shapes, id(parameter), (name, parameter.shape))
@@ -73,20 +75,33 @@ def refuse_own_step(original: Optimizer, args: Any, kwargs: Any) -> None:
 
 
 @contextmanager
-def _preceded(method: str, first: Callable[..., None]) -> Iterator[None]:
-    """Run `first` before a method of `nn.Module`."""
-    own = getattr(nn.Module, method)
+def _around(owner: object, name: str, outer: Callable[..., Any]) -> Iterator[None]:
+    """Call `outer` in place of a function, with that function and its arguments."""
+    own = getattr(owner, name)
 
     @functools.wraps(own)
-    def extended(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        first(module, *args, **kwargs)
-        return own(module, *args, **kwargs)
+    def extended(*args: Any, **kwargs: Any) -> Any:
+        return outer(own, *args, **kwargs)
 
-    setattr(nn.Module, method, extended)
+    setattr(owner, name, extended)
     yield
     # If other code has since patched it over ours, ours stays beneath and finds nothing to do.
-    if getattr(nn.Module, method) is extended:
-        setattr(nn.Module, method, own)
+    if getattr(owner, name) is extended:
+        setattr(owner, name, own)
+
+
+def _preceded(method: str, first: Callable[..., None]) -> AbstractContextManager[None]:
+    """Run `first` before a method of `nn.Module`."""
+
+    def both(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        first(*args, **kwargs)
+        return own(*args, **kwargs)
+
+    return _around(nn.Module, method, both)
+
+
+def _in_sharded_forward() -> bool:
+    return any(session.backend.sharded and session.forward.calls_open for session in _sessions)
 
 
 def _names_within(module: nn.Module) -> Iterator[tuple[TrainingSession, set[str]]]:

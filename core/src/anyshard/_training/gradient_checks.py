@@ -11,15 +11,17 @@ import torch
 
 from anyshard._errors import StateError, UnsupportedError, listing
 from anyshard._facade.session import Session
+from anyshard._training import double_backward
 from anyshard._training.loss_scale import LossScale
 
 
 def refuse_create_graph(session: Session) -> None:
     """Called inside backward, where gradients are on only for `create_graph=True`."""
-    if session.backend.sharded and torch.is_grad_enabled():
+    if session.backend.sharded and torch.is_grad_enabled() and not double_backward.is_prepared():
         raise UnsupportedError(
-            f"{session.backend.name} frees parameters during backward, so it cannot do "
-            "create_graph=True. Wrap this model with an unsharded backend."
+            f"{session.backend.name} cannot keep a graph in `.grad`, or under torch.func. For a "
+            "gradient penalty, call torch.autograd.grad(output, input, create_graph=True). "
+            "For anything else, use an unsharded backend."
         )
 
 

@@ -18,7 +18,7 @@ from anyshard._proxies import write_barrier
 from anyshard._proxies.gradients import ProxyGradients
 from anyshard._proxies.tensors import natively
 from anyshard._proxies.weights import Weights
-from anyshard._training import outputs
+from anyshard._training import double_backward, outputs
 from anyshard._training.loss_scale import LossScale
 from anyshard._training.plan import Plan
 from anyshard._training.thawing import Thawed
@@ -66,6 +66,8 @@ class OutputHooks:
         # An unsharded engine may wait for the gradients that the main output would have brought.
         for tensor in side:
             tensor.register_hook(partial(reached, sharded))
+        if sharded:
+            double_backward.mark_outputs(tensors + side)
         return output, tensors + side
 
     def close(self) -> None:
@@ -97,6 +99,8 @@ class ParameterHooks:
         self._after: dict[str, Any] = {}
         """The same for `register_post_accumulate_grad_hook`."""
         self._unfollowed: dict[str, Any] = {}
+        self.passed_over: set[str] = set()
+        """Those that the pass has reached only with None in place of a gradient."""
         self._own_keys: set[int] = set()
         self._in_units = {name for unit in plan._units for name in unit.names}
         for name in session.trainable():
@@ -146,8 +150,8 @@ class ParameterHooks:
             self._hooked[name] = tensor
             if tensor is not parameter:
                 self._follow(name)
-            elif name in self._before:
-                self._unfollowed[name] = self._before[name]
+            else:
+                self._unfollowed[name] = self._before.get(name)
             self._installed.enter_context(self._watcher._watch_leaf(name, tensor))
             self._scale.exempt(tensor)
             if tensor is parameter and name in self._before and name in self._thawed.names:
@@ -166,16 +170,22 @@ class ParameterHooks:
 
     def follow_new_hooks(self) -> None:
         """Called before a backward pass. A parameter with no hook of the user's costs nothing."""
-        for name in [name for name, hooks in self._unfollowed.items() if hooks]:
+        self.passed_over.clear()
+        expects_none = double_backward.has_run()
+        for name in [name for name, hooks in self._unfollowed.items() if hooks or expects_none]:
             del self._unfollowed[name]
             self._follow(name)
 
     def _run_before(self, name: str, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is None:
+            self.passed_over.update({name} - self._watcher.reached)
+            return None
+        self.passed_over.discard(name)
         hooks = self._before.get(name)
-        if gradient is not None and not self._parameters[name].requires_grad:
+        if not self._parameters[name].requires_grad:
             # It was frozen since forward, which the gathered tensor does not know.
             return torch.zeros_like(gradient)
-        if not hooks or gradient is None:
+        if not hooks:
             return None
         # In backward the modules have the engine's own tensors, which a hook may edit.
         write_barrier.before_write()

@@ -13,7 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from anyshard._distributed.world import World
 from anyshard._facade.session import Session
-from anyshard._training.watcher import differentiable_tensors
+from anyshard._training.watcher import differentiable_tensors, nodes_before
 
 _GROWTH_INTERVAL = 2000
 
@@ -86,7 +86,8 @@ class LossScale:
             self._unscale_plain_leaves(differentiable_tensors(output), hooked, undo)
             return output
 
-        for node in _nodes(roots):
+        starts = [get_gradient_edge(root).node for root in roots if root.requires_grad]
+        for node in nodes_before(starts):
             if hasattr(node, "variable"):
                 if id(node.variable) not in self._exempt and node not in hooked:
                     hooked.add(node)
@@ -101,14 +102,3 @@ class LossScale:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.value, self.clean_steps = float(state["value"]), int(state["clean_steps"])
-
-
-def _nodes(roots: list[Any]) -> Iterator[Any]:
-    pending: list[Any] = [get_gradient_edge(root).node for root in roots if root.requires_grad]
-    seen: set[Any] = {None}
-    while pending:
-        node = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            pending.extend(following for following, _ in node.next_functions)
-            yield node

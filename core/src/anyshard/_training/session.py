@@ -269,7 +269,8 @@ class TrainingSession(Session):
         self._state.advance(self._how_backward_ended())
         self.step_state.latest = time.monotonic_ns(), True
         # Autograd calls the hooks of a parameter that was frozen since forward, but adds nothing.
-        self._used.add(name for name in reached if self.parameters[name].requires_grad)
+        given = reached - self._parameter_hooks.passed_over
+        self._used.add(name for name in given if self.parameters[name].requires_grad)
         self._proxy_gradients.changes += 1
         self._views, self._outputs.await_backward = None, False
         if self._unit_of and not self.config.dynamic:
@@ -279,8 +280,9 @@ class TrainingSession(Session):
             self._thawed.reduce()
             self._note_reduction()
         self._guard_whole_gradients()
-        gradient_checks.require_scaled(loss_scale.of_session(self))
-        self._parameter_hooks.run_after(reached)
+        if given:
+            gradient_checks.require_scaled(loss_scale.of_session(self))
+        self._parameter_hooks.run_after(given)
 
     def _averaged_here(self) -> list[torch.Tensor]:
         """The whole parameters that the engine leaves alone, or did not know to be trainable."""

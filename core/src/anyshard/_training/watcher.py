@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -41,6 +41,17 @@ def search(value: Any, seen: set[int], depth: int) -> Iterator[torch.Tensor]:
         items = [*getattr(value, "__dict__", {}).values(), *slots]
     for item in items:
         yield from search(item, seen, depth - 1)
+
+
+def nodes_before(starts: Iterable[Any]) -> Iterator[Any]:
+    """These nodes of autograd's graph, and all that backward would run after them."""
+    pending, seen = list(starts), {None}
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            pending.extend(following for following, _ in node.next_functions)
+            yield node
 
 
 def weakly(method: Callable[..., Any], *bound: Any) -> Callable[..., Any]:

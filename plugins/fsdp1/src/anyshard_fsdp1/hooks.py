@@ -157,6 +157,7 @@ def reshard(engine: nn.Module) -> None:
 @hookimpl
 def publish(engine: nn.Module) -> None:
     internals.gather_after_writes(engine)
+    internals.forget_graphs(engine)
 
 
 @hookimpl

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
+from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
 from anyshard import UnsupportedError
 from anyshard.backend import (
@@ -126,6 +127,7 @@ def _run_by_hooks(wrapper: Any) -> Iterator[None]:
 
 @eager
 def _before_unit(wrapper: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    _end_pass_in_forward(wrapper)
     unshard = _runtime_utils._pre_forward_unshard
     return _runtime_utils._pre_forward(wrapper, wrapper._handle, unshard, module, args, kwargs)
 
@@ -135,6 +137,15 @@ def _after_unit(wrapper: Any, module: nn.Module, args: Any, output: Any) -> None
     # FSDP1 hooks the tensors where they are. What it returns has copies of their containers.
     reshard = _runtime_utils._post_forward_reshard
     _runtime_utils._post_forward(wrapper, wrapper._handle, reshard, wrapper, None, output)
+
+
+def _end_pass_in_forward(unit: Any) -> None:
+    """FSDP1 ends only a pass that came through the root, and `autograd.grad` in forward did not."""
+    handle = unit._handle
+    if getattr(handle, "_ran_pre_backward_hook", False) and torch._C._current_graph_task_id() < 0:
+        _runtime_utils._catch_all_reshard(unit)
+        handle._ran_pre_backward_hook, handle._needs_pre_backward_unshard = False, True
+        unit.training_state, handle._training_state = TrainingState.IDLE, HandleTrainingState.IDLE
 
 
 class Accumulator:
@@ -153,7 +164,9 @@ class Accumulator:
         self.deferred: dict[FSDP, torch.Tensor] = {}
         # Deferred gradients would add up in 16 bits, or on the device that is being relieved.
         self.can_defer = not (plan.config.precision.mixed or plan.config.cpu_offload)
-        self._watcher, self._dynamic, self._forward_ran = plan.watcher, plan.config.dynamic, False
+        self._watcher, self._dynamic = plan.watcher, plan.config.dynamic
+        self._hooked: dict[torch.Tensor, Any] = {}
+        """By flat parameter, the node whose hook is kept for a later pass."""
         self._current_stream = root._device_handle.current_stream
         self._compute_stream = self._current_stream()
         self.hooks = ExitStack()
@@ -163,9 +176,11 @@ class Accumulator:
         _runtime_utils._lazy_init(root, root)
         self = root._anyshard_accumulator = cls(root, plan, emptied)
         root.register_forward_pre_hook(weakly(self._note_forward))
-        plan.watcher.on_start.append(weakly(self._require_forward))
+        root.register_forward_hook(weakly(self._end_forward))
+        plan.watcher.on_start.append(weakly(self._note_hooks))
         plan.watcher.on_start.append(weakly(self._follow_freezing))
         plan.watcher.on_end.append(weakly(self._collect))
+        plan.watcher.on_end.append(weakly(self._expect_another_pass))
         for wrapper in self.wrappers[1:]:
             self.hooks.enter_context(_run_by_hooks(wrapper))
         for index, unit in enumerate(self.units):
@@ -185,7 +200,6 @@ class Accumulator:
 
     @eager
     def _note_forward(self, module: nn.Module, args: Any) -> None:
-        self._forward_ran |= torch.is_grad_enabled()
         self._compute_stream = self._current_stream()
         for unit, parameters in self._emptied.items():
             if any(parameter.requires_grad for parameter in parameters):
@@ -195,6 +209,11 @@ class Accumulator:
             if _trains(flat) and state[0] in (None, state[-1]):
                 state[-1].remove()
                 del flat._post_backward_hook_state
+
+    @eager
+    def _end_forward(self, module: nn.Module, args: Any, output: Any) -> None:
+        for unit in self.units:
+            _end_pass_in_forward(unit)
 
     def _follow_freezing(self) -> None:
         """FSDP1 asserts that a unit is as frozen at the end of backward as it was in forward."""
@@ -207,19 +226,35 @@ class Accumulator:
         states = ((flat, vars(flat).get("_post_backward_hook_state")) for flat in flats)
         return ((flat, state) for flat, state in states if state is not None)
 
-    def _require_forward(self) -> None:
-        if not self._forward_ran:
-            raise UnsupportedError(
-                "fsdp1 cannot run a second backward without a forward in between. "
-                "Add the losses and call backward once, or use another backend."
-            )
+    def _note_hooks(self) -> None:
+        """A pass that keeps its graph, as the first of a gradient penalty does, has a sequel."""
+        keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
+        states = self._hook_states() if keeps_graph else ()
+        self._hooked = {flat: state[0] for flat, state in states if len(state) > 1 and state[0]}
 
-    def _hand_back(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
+    def _expect_another_pass(self) -> None:
+        """FSDP1 prepares for one backward, in forward. With no hook, `_collect` reduces a unit."""
+        for unit in self.units:
+            handle, flat = unit._handle, unit._handle.flat_param
+            handle._needs_pre_backward_unshard = True
+            if (node := self._hooked.get(flat)) is not None:
+                reduce = partial(_runtime_utils._post_backward_hook, unit, handle, flat)
+                flat._post_backward_hook_state = node, node.register_hook(reduce)
+
+    def forget_graphs(self) -> None:
+        """After a write no older graph will run, and the next forward must hook its own."""
+        for flat, state in self._hook_states() if self._hooked else ():
+            if flat in self._hooked and self._hooked[flat] is state[0]:
+                state[-1].remove()
+                del flat._post_backward_hook_state
+        self._hooked = {}
+
+    def _hand_back(self, index: int, gradient: torch.Tensor | None) -> torch.Tensor | None:
         # FSDP1 frees the unit next, on a stream that has waited only for the gradient. The
         # backward of a frozen layer adds nothing to that, and may still be reading its weights.
         self._current_stream().wait_stream(self._compute_stream)
-        earlier = self.deferred.pop(self.units[index], None)
-        return gradient if earlier is None else earlier.add_(gradient)
+        earlier = None if gradient is None else self.deferred.pop(self.units[index], None)
+        return gradient if earlier is None or gradient is None else earlier.add_(gradient)
 
     def _show_offloaded(self, index: int) -> None:
         """FSDP1 shows its host buffer even if this pass has not filled it. And it reuses it."""
@@ -229,7 +264,6 @@ class Accumulator:
             flat.grad = flat._cpu_grad.clone()
 
     def _collect(self) -> None:
-        self._forward_ran = False
         syncing = self._watcher.syncing or not self.can_defer
         for unit in self.units:
             flat = unit._handle.flat_param
@@ -264,8 +298,18 @@ def _follow_proxies(handle: Any) -> None:
     handle._skip_writeback_check = True
     handle._setattr_param = handle._setattr_tensor = _put
     handle._use_unsharded_views = partial(_use_unsharded_views, weakref.ref(handle))
+    if handle._use_orig_params:
+        handle.flat_param._tensors = _KeptViews(handle.flat_param._tensors)
     # Without `use_orig_params`, it would show among the module's own.
     handle._fully_sharded_module._parameters.pop("_flat_param", None)
+
+
+class _KeptViews(list[Any]):
+    """FSDP1 drops forward's views after one backward, and another would need them."""
+
+    def __setitem__(self, index: Any, view: Any) -> None:
+        if view is not None:
+            super().__setitem__(index, view)
 
 
 def _put(owner: Any, attribute: str, tensor: torch.Tensor) -> None:
@@ -395,6 +439,11 @@ def gather_after_writes(engine: nn.Module) -> None:
     """FSDP1's gathers wait for the current stream only as a forward begins, not a backward."""
     for current, side in _gather_streams(engine):
         side.wait_stream(current)
+
+
+def forget_graphs(engine: nn.Module) -> None:
+    if (accumulator := _accumulator(engine)) is not None:
+        accumulator.forget_graphs()
 
 
 def _gather_streams(engine: nn.Module) -> Iterator[tuple[Any, Any]]:

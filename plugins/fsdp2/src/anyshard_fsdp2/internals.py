@@ -47,11 +47,30 @@ def recognise(module: nn.Module) -> Found | None:
 def start(root: nn.Module, *, fill_always: bool) -> None:
     """Fix the root and the shards' memory now, and make every rank reduce the same parameters."""
     _states(root)[0]._lazy_init()
+    for state in _states(root):
+        state._register_root_post_backward_final_callback = partial(_queue_end, weakref.ref(state))
     for group in _groups(root):
         _ignore_state_dicts(group)
         group._register_post_backward_hook = partial(_mark_inputs, weakref.ref(group))
         group.post_backward = _FillThenReduce(group, fill_always)
         group.wait_for_unshard = partial(_finish_gathering, weakref.ref(group))
+
+
+def _queue_end(reference: Any) -> None:
+    """After `autograd.grad` inside forward, FSDP2 would free the units that are still running."""
+    state = reference()
+    queue = type(state)._register_root_post_backward_final_callback
+    if state._state_ctx.iter_forward_root is None or torch.autograd._is_checkpoint_valid():
+        return queue(state)  # type: ignore[no-any-return]
+    with shadowed(state, "_root_post_backward_final_callback", partial(_end_in_forward, state)):
+        queue(state)
+
+
+def _end_in_forward(state: Any) -> None:
+    shared = state._state_ctx
+    idle = [each for each in shared.all_states if each._training_state.name != "FORWARD"]
+    with shadowed(shared, "all_states", idle), shadowed(shared, "iter_forward_root", None):
+        type(state)._root_post_backward_final_callback(state)
 
 
 def _ignore_state_dicts(group: Any) -> None:
@@ -70,6 +89,10 @@ def _mark_inputs(reference: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     tensors = {key: value for key, value in given.items() if isinstance(value, torch.Tensor)}
     chosen = tensors if any(tensor.requires_grad for tensor in tensors.values()) else given
     _, marked = type(group)._register_post_backward_hook(group, (), chosen)
+    for key, value in marked.items():
+        if isinstance(value, torch.Tensor) and value is not given[key] and value.grad_fn:
+            # Zeros in place of no gradient would reach parameters that one process leaves alone.
+            value.grad_fn.set_materialize_grads(False)  # type: ignore[attr-defined]
     given |= {key: _in_place(given[key], value) for key, value in marked.items()}
     return tuple(given[index] for index in range(len(args))), {name: given[name] for name in kwargs}
 

@@ -213,14 +213,8 @@ def test_ways_around_the_wrapper_are_right_or_raise(backend):
     def with_penalty(model, x, rank):
         return squared_error(model, x) + sum(p.square().sum() for p in model.parameters())
 
-    def with_gradient_penalty(model, x, rank):
-        (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
-        return slope.square().mean() + squared_error(model, x)
-
     for loss in (through_inner, with_penalty):
         Twin(backend, loss=loss).train()
-    with right_or_refused():
-        Twin(backend, loss=with_gradient_penalty).train()
     twin = Twin(backend, Odd)
     for model in (twin.plain, twin.model):
         model.requires_grad_(True)
