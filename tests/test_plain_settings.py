@@ -72,6 +72,7 @@ def test_every_setting_has_a_plain_spelling():
         ),
         (["float16", "16-mixed", 16, "half", torch.float16], Precision("fp16")),
         (["float32", "32-true", 32, "32"], Precision("fp32")),
+        (["16-true", "fp16-true"], Precision("fp16", master="fp16")),
         (["bf16-true"], Precision("bf16", master="bf16")),
         (["no", "None", False], WrapConfig().precision),
     ],

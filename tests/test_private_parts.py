@@ -20,7 +20,8 @@ PRIVATE = {
         "_pre_unshard_stream _unshard_stream _device_handle",
         "_handle": "_use_orig_params _offload_params _reduce_dtype _skipped_use_sharded_views "
         "needs_unshard _use_sharded_views _use_sharded_grad_views _use_sharded_flat_param "
-        "prepare_gradient_for_optim _skip_writeback_check _fully_sharded_module",
+        "prepare_gradient_for_optim _skip_writeback_check _fully_sharded_module "
+        "_needs_pre_backward_unshard _training_state",
         "_handle.flat_param": "_param_infos _shared_param_infos _shard_param_infos _shapes _params "
         "_tensors _local_shard _post_backward_called _is_grad_none_mask _unpadded_unsharded_size",
     },
@@ -53,8 +54,10 @@ def missing(backend):
         parts = [
             (
                 engine._get_fsdp_state(),
-                "_is_root _lazy_init _register_root_post_backward_final_callback _comm_ctx",
+                "_is_root _lazy_init _register_root_post_backward_final_callback _comm_ctx "
+                "_root_post_backward_final_callback _training_state",
             ),
+            (engine._get_fsdp_state()._state_ctx, "all_states iter_forward_root"),
             (group, "post_backward reduce_grads all_reduce_grads _to_sharded wait_for_unshard"),
             (group, "_all_gather_result _module_to_pre_save_state_dict_hook_handle"),
             (type(group), "_register_post_backward_hook"),
@@ -73,6 +76,7 @@ def missing(backend):
         parts.append((type(engine._handle), "_use_unsharded_views"))
         parts.append((_runtime_utils, "_pre_forward _pre_forward_unshard"))
         parts.append((_runtime_utils, "_post_forward _post_forward_reshard"))
+        parts.append((_runtime_utils, "_post_backward_hook _catch_all_reshard"))
     return [
         f"{type(part).__name__}.{name}"
         for part, names in parts

@@ -24,6 +24,11 @@ from anyshard._training.loss_scale import LossScale
 from anyshard._training.step_options import StepOptions
 
 
+def is_widened(session: Session, shard: Shard) -> bool:
+    """Whether it is a weight that trains under fp16 with no master, and so is stepped in fp32."""
+    return shard.data.dtype == torch.float16 and loss_scales.of_session(session) is not None
+
+
 @attrs.define(eq=False)
 class OptimizerView:
     """One parameter as the optimizer sees it."""
@@ -45,6 +50,11 @@ class OptimizerView:
     @property
     def is_stepped_here(self) -> bool:
         return self.owner in (None, self.session.peers.rank)
+
+    @property
+    def step_dtype(self) -> torch.dtype:
+        """That of the holder in a step, and so of the optimizer's state."""
+        return torch.float32 if is_widened(self.session, self.shard) else self.shard.data.dtype
 
 
 @attrs.frozen(eq=False)
@@ -95,6 +105,18 @@ class OptimizerBinding:
     @cached_property
     def is_plain(self) -> bool:
         return self.engine_runs_it or modes.is_plain(self.local)
+
+    @cached_property
+    def widened(self) -> dict[str, OptimizerView]:
+        """Those that this rank steps in a wider dtype than it keeps them in."""
+        views = self.parameters.items()
+        return {k: v for k, v in views if v.is_stepped_here and is_widened(v.session, v.shard)}
+
+    @cached_property
+    def steps_in_batches(self) -> bool:
+        """torch's own classes keep nothing that spans parameters, not even a count of steps."""
+        is_torchs = self.is_plain and type(self.local).__module__.startswith("torch.optim.")
+        return is_torchs and bool(self.widened)
 
     @cached_property
     def step_options(self) -> StepOptions:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from anyshard._errors import StateError
 from anyshard._facade.session import Session
+from anyshard._optim import widening
 from anyshard._optim.binding import OptimizerBinding, OptimizerView
 from anyshard._patching import shadowed
 from anyshard._proxies import parameters as proxies
@@ -60,6 +61,9 @@ class Lending:
             wholes = {key: view for key, view in wholes.items() if key in changing}
             if wholes:
                 stack.enter_context(self._on_wholes(wholes, gradients or {}))
+            if bound.widened and not bound.steps_in_batches:
+                narrow = (view for key, view in _trained(bound.widened).items() if key in changing)
+                stack.enter_context(widening.widened(bound, narrow))
             if self._communicates:
                 stack.enter_context(self._failing_together())
             stack.enter_context(global_hooks.prepared_step())

@@ -195,7 +195,7 @@ class Restoring:
         if view is not None and per_element and dtype.is_floating_point:
             # As torch's own loading does. Other classes may keep 16-bit state on purpose.
             casts = view.mode == "shards" or type(self._bound.local).__module__.startswith("torch.")
-            dtype = view.shard.data.dtype if casts else dtype
+            dtype = view.step_dtype if casts else dtype
         if view is None or view.mode != "shards" or not per_element:
             made = torch.empty(shape, dtype=dtype, device=self._device(name, key, shape))
             self._tensors[name, key][index] = made

@@ -16,7 +16,7 @@ from anyshard._errors import ConfigError, UnsupportedError, listing
 from anyshard._facade.registry import handle_of, view_of
 from anyshard._facade.session import Session
 from anyshard._optim import modes, owners, state_trees, wrappers
-from anyshard._optim.binding import OptimizerBinding, OptimizerView
+from anyshard._optim.binding import OptimizerBinding, OptimizerView, is_widened
 from anyshard._optim.modes import Mode, StepOn
 from anyshard._plugins.declarations import Binding
 from anyshard._proxies.sources import placeholder
@@ -64,6 +64,7 @@ def bind(
     # An engine splits the work in its own way and may build the class anew. Only a known
     # element-wise class is sure not to notice.
     offered = not ours or (modes.is_plain(optimizer) and all(mode == "shards" for mode in asked))
+    offered &= not any(is_widened(*found) for found in known.values())
     if offered and (binding := _engine_binding(sessions, optimizer)) is not None:
         _check_for_engine(optimizer, asked, sessions[0])
         groups = _engine_groups(binding, optimizer, known)

@@ -6,12 +6,14 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch.optim import Optimizer
 
 from anyshard._facade import clipping
+from anyshard._optim import widening
 from anyshard._optim.binding import OptimizerBinding
 from anyshard._optim.lending import Lending, Tensors
 from anyshard._patching import shadowed
@@ -61,7 +63,10 @@ class Step:
                 stack.enter_context(shadowed(self._bound.local, table, {}))
             if closure is not None:
                 stack.enter_context(self._undone_on_overflow())
-            result = self._lend_to(lambda: self._bound.step(*args[1:], **kwargs))
+            step = partial(self._bound.step, *args[1:], **kwargs)
+            if self._bound.steps_in_batches:
+                step = partial(widening.step_in_batches, self._bound, step)
+            result = self._lend_to(step)
         if self.skipped:
             return None
         for hook in after:

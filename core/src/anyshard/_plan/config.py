@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from anyshard._errors import ConfigError, is_number, listing, nearest, require
 from anyshard._numbers import as_count, as_number
 from anyshard._plan.selection import Selection, as_items, as_selection, is_module_class
-from anyshard._shards.dtypes import SHORT_NAMES, as_float_dtype
+from anyshard._shards.dtypes import HALF, SHORT_NAMES, as_float_dtype
 
 T = TypeVar("T")
 ModuleChoice: TypeAlias = type[nn.Module] | str | Iterable[type[nn.Module] | str]
@@ -46,10 +46,9 @@ class Precision:
                 f"one of {listing(SHORT_NAMES)}",
                 dtype,
             )
-        if self.master == torch.float16:
-            raise ConfigError("fp16 masters lose small updates. Use master='bf16' or 'fp32'.")
-        if self.master == torch.bfloat16 and self.compute != torch.bfloat16:
-            raise ConfigError("master='bf16' needs compute='bf16'.")
+        if self.master in HALF and self.compute != self.master:
+            name = next(name for name, dtype in SHORT_NAMES.items() if dtype == self.master)
+            raise ConfigError(f"master={name!r} needs compute={name!r}.")
 
     @property
     def mixed(self) -> bool:
@@ -114,7 +113,7 @@ _PRECISIONS: dict[str, PlainData] = {
     **{name: {"compute": "bf16"} for name in ("bf16", "bfloat16", "bf16-mixed")},
     **{name: {"compute": "fp16"} for name in ("fp16", "float16", "half", "16", "16-mixed")},
     "bf16-true": {"compute": "bf16", "master": "bf16"},
-    "16-true": {"compute": "fp16", "master": "fp16"},
+    **{name: {"compute": "fp16", "master": "fp16"} for name in ("16-true", "fp16-true")},
     **{name: {"reduce": None, "master": None} for name in ("none", "no")},
 }
 

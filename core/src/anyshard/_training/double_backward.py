@@ -33,8 +33,9 @@ def mark_gathered(unit: Hashable, weights: Iterable[torch.Tensor]) -> None:
 def mark_outputs(outputs: Iterable[torch.Tensor]) -> None:
     """A pass that comes to one of these enters a sharded model."""
     for output in outputs:
-        if output.grad_fn is not None:
-            output.grad_fn.metadata[_MARK] = True
+        node: Any = output.grad_fn
+        if node is not None:
+            node.metadata[_MARK] = True
 
 
 def is_prepared() -> bool:
@@ -70,7 +71,7 @@ def run_backward(
 def _can_prepare(roots: Sequence[Any]) -> bool:
     # torch.func allows no hooks on saved tensors, and a bare edge has no tensor to lead back to.
     are_tensors = all(isinstance(root, torch.Tensor) for root in roots)
-    return are_tensors and torch._C._autograd._saved_tensors_hooks_is_enabled()
+    return are_tensors and torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
 
 def _enters_sharded_model(roots: Sequence[Any]) -> bool:
