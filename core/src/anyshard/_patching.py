@@ -78,17 +78,6 @@ def shadowed(target: object, attribute: str, value: Any) -> AbstractContextManag
 
 
 @contextmanager
-def buffers_copied(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Whatever the block does to the modules' buffers is discarded."""
-    with ExitStack() as stack:
-        for module in dict.fromkeys(modules):
-            for attribute, buffer in list(module._buffers.items()):
-                if buffer is not None:
-                    stack.enter_context(replaced(module._buffers, attribute, buffer.clone()))
-        yield
-
-
-@contextmanager
 def hooks_suspended(modules: Iterable[nn.Module], *packages: str) -> Iterator[None]:
     """Take out the forward and state-dict hooks that were defined in one of `packages`."""
     taken: list[tuple[dict[int, Any], list[int], dict[int, Any]]] = []

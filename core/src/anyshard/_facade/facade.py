@@ -149,11 +149,14 @@ class Facade:
         writeback: bool = True,
         dtype: Literal["master", "compute"] = "master",
         with_grads: bool = False,
+        rank0_only: bool = False,
+        device: torch.device | str | None = None,
     ) -> AbstractContextManager[Any]:
         """Collective. Yield the user's module with whole parameters, and gradients if asked."""
         from anyshard._facade import summoning
 
-        return summoning.summon(self._view(), params, recurse, writeback, dtype, with_grads)
+        flags = {"writeback": writeback, "with_grads": with_grads, "rank0_only": rank0_only}
+        return summoning.summon(self._view(), params, dtype, device, recurse=recurse, **flags)
 
     def state_dict(self, scope: StateScope = "full", *, include: Include = None) -> dict[str, Any]:
         """CPU copies under the plain model's keys. Collective, unless `scope` is "sharded"."""

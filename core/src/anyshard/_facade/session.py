@@ -33,6 +33,7 @@ class OpenSummon(Protocol):
     session: Session
     shown: dict[str, bool]
     compute: bool
+    device: torch.device | None
 
     def shards(self) -> dict[str, Shard]: ...
 

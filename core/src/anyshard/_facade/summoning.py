@@ -14,28 +14,18 @@ from torch import nn
 from anyshard._errors import ConfigError, StateError, listing, require_choice, require_flags
 from anyshard._facade.session import Session
 from anyshard._facade.view import ModelView
-from anyshard._patching import (
-    REMOVED,
-    around_forward,
-    buffers_copied,
-    hooks_suspended,
-    open_stack,
-    replaced,
-    shadowed,
-)
-from anyshard._shards.gathering import whole_copies
-from anyshard._shards.layouts import has_own_storage, parameter_like
+from anyshard._patching import around_forward, hooks_suspended, open_stack, replaced, shadowed
+from anyshard._shards.layouts import parameter_like
 from anyshard._shards.shard import Shard, fill_from
+from anyshard._shards.showing import CALL, Place, can_hold, in_slots, refuse_absent
 from anyshard._shards.whole_gradients import SummonedGradients
-
-_CALL = "summon_full_parameters"
 
 
 class Summoned:
     """The state of the open summons of one module."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, session: Session, place: Place) -> None:
+        self.session, self.place, self.device = session, place, place.device
         self.shown: dict[str, bool] = {}
         """The parameters that are whole now, and whether in master precision."""
         self.compute = False
@@ -45,6 +35,8 @@ class Summoned:
         self._trainable = set(session.trainable())
 
     def shards(self) -> dict[str, Shard]:
+        if self.shown and self.place.rank0_only:
+            raise StateError(f"Save outside {CALL}(rank0_only=True), or through what it yields.")
         views = dict(self._at_rest)
         for name, is_master in self.shown.items():
             if is_master:
@@ -57,13 +49,14 @@ class Summoned:
     def showing(self, names: Collection[str], *, writeback: bool, compute: bool) -> Iterator[None]:
         session = self.session
         if writeback and not all(self.shown.get(name, True) for name in names):
-            raise StateError(f"{_CALL} cannot write back inside one with dtype='compute'.")
+            raise StateError(f"{CALL} cannot write back inside one with dtype='compute'.")
         views = self.shards()
         # Where the whole tensor is at hand, edits can go straight into it.
-        live = {n: w.data for n in names if writeback and (w := views[n].whole) is not None}
+        at_hand = {n: w.data for n in names if writeback and (w := views[n].whole) is not None}
+        live = {n: w for n, w in at_hand.items() if self.device in (None, w.device)}
         copied = [views[name] for name in names if name not in live]
         dtype = session.compute_dtype if compute else lambda name: None
-        wholes = live | whole_copies(copied, session.peers, _CALL, session.device, dtype)
+        wholes = live | self.place.copies(copied, dtype)
         edited: dict[str, torch.Tensor] = {}
         try:
             with ExitStack() as stack:
@@ -85,7 +78,8 @@ class Summoned:
         model = self.session.model
         needs: dict[nn.Module, dict[str, None]] = defaultdict(dict)
         for name, shard in self._at_rest.items():
-            if self.session.backend.sharded and name not in self.shown and shard.whole is None:
+            is_sharded = self.session.backend.sharded and shard.whole is None
+            if self.place.is_elsewhere or (is_sharded and name not in self.shown):
                 for module in (
                     model.modules[shard.unit],
                     *(slot.owner for slot in model.slots[name]),
@@ -97,31 +91,27 @@ class Summoned:
             if missing := [name for name in needs[module] if name not in self.shown]:
                 running.enter_context(self.showing(missing, writeback=False, compute=self.compute))
 
+        hook: Any = refuse_absent if self.place.rank0_only else enter
         for module in needs:
-            stack.enter_context(around_forward(module, enter))
+            stack.enter_context(around_forward(module, hook))
 
     def _install(
         self, stack: ExitStack, name: str, whole: torch.Tensor, *, is_master: bool
     ) -> None:
         slots = self.session.model.slots[name]
         parameter = slots[0].get()
-        kept = isinstance(parameter, nn.Parameter) and not has_own_storage(parameter)
-        if (made_whole := self.session.made_whole(name, whole)) is not None:
+        made_whole = None if whole.is_meta else self.session.made_whole(name, whole)
+        kept = made_whole is not None or can_hold(parameter, whole)
+        if made_whole is not None:
             stack.enter_context(made_whole)
-        elif kept and (parameter.dtype, parameter.device) == (whole.dtype, whole.device):
+        elif kept:
             # Keeping the object keeps the user's references good.
             stack.callback(setattr, parameter, "data", parameter.data)
             parameter.data = whole
         else:
-            example = parameter if self.session.owned else whole
-            kept, parameter = False, parameter_like(example, whole, name in self._trainable)
-        if parameter.requires_grad:
-            handle = parameter.register_hook(_refuse_backward)
-            if kept:
-                stack.callback(handle.remove)
-        for owner, attribute in slots:
-            stack.enter_context(shadowed(owner, attribute, REMOVED))
-            stack.enter_context(replaced(owner._parameters, attribute, parameter))
+            example = parameter if self.session.owned and not whole.is_meta else whole
+            parameter = parameter_like(example, whole, name in self._trainable)
+        stack.enter_context(in_slots(slots, parameter, is_kept=kept))
         stack.enter_context(replaced(self.shown, name, is_master))
 
     def _current(self, name: str) -> torch.Tensor:
@@ -129,46 +119,50 @@ class Summoned:
         tensor, shape = self.session.model.parameter(name), self._at_rest[name].shape
         if tensor is None or tensor.shape != shape:
             raise StateError(
-                f"{name!r} was removed or lost its shape {shape} inside {_CALL}, so no edit was "
+                f"{name!r} was removed or lost its shape {shape} inside {CALL}, so no edit was "
                 "written back. Change the model's structure before wrap()."
             )
         return tensor.data
 
 
-def _refuse_backward(gradient: torch.Tensor) -> None:
-    raise StateError(f"Backward cannot run on what {_CALL} shows. Train outside of it.")
-
-
 @contextmanager
-def summon(
-    view: ModelView, params: Any, recurse: bool, writeback: bool, dtype: str, with_grads: bool
-) -> Iterator[nn.Module]:
+def summon(view: ModelView, params: Any, dtype: str, device: Any, **flags: bool) -> Iterator[Any]:
     require_choice("dtype", dtype, ("master", "compute"))
-    require_flags(recurse=recurse, writeback=writeback, with_grads=with_grads)
-    if dtype == "compute" and writeback:
-        raise ConfigError("dtype='compute' would round the masters. Pass writeback=False with it.")
+    require_flags(**flags)
+    writeback, with_grads, rank0_only = flags["writeback"], flags["with_grads"], flags["rank0_only"]
+    if writeback and (rank0_only or dtype == "compute"):
+        reason = (
+            "rank0_only edits one rank" if rank0_only else "dtype='compute' would round the masters"
+        )
+        raise ConfigError(f"{reason}. Pass writeback=False with it.")
     session = view.session
-    names = [name for name in _choose(view, params, recurse) if name not in session.quantized]
-    asked = f"{len(names)} parameters, {writeback=}, {dtype=}, {with_grads=}"
-    session.peers.check_collective(f"{_CALL}({asked})")
+    place = Place.asked(session.peers, session.device, device, rank0_only)
+    names = [n for n in _choose(view, params, flags["recurse"]) if n not in session.quantized]
     outer = cast(Summoned | None, session.step_state.summoned)
+    if outer and (rank0_only or outer.place.rank0_only or (device and place != outer.place)):
+        raise StateError(
+            f"{CALL} cannot nest with rank0_only, or on another device. Use one block."
+        )
+    asked = f"{len(names)} parameters, {writeback=}, {dtype=}, {with_grads=}, {rank0_only=}"
+    session.peers.check_collective(f"{CALL}({asked})")
     if with_grads and outer and not outer.with_grads.issuperset(names):
-        raise StateError(f"Pass with_grads=True to the outermost {_CALL} too.")
+        raise StateError(f"Pass with_grads=True to the outermost {CALL} too.")
     with ExitStack() as stack:
         outermost = outer is None
+        if rank0_only:
+            # Sampling may take longer than the next collective would wait.
+            stack.callback(session.peers.check_collective, f"the end of {CALL}", patiently=True)
         if with_grads and outermost:
             shards, found = {n: session.at_rest[n] for n in names}, session.gradients()
-            used, device = session.used_gradients(), session.device
-            gradients = SummonedGradients(shards, found, used, session.peers, device)
+            gradients = SummonedGradients(shards, found, session.used_gradients(), place)
             if writeback:
                 stack.callback(_keep_gradients, session, gradients)
         stack.enter_context(session.summoning(writeback))
         later = stack.enter_context(ExitStack())
         if outermost:
-            _set_engine_aside(session, stack)
+            _set_engine_aside(Summoned(session, place), stack)
         summoned = cast(Summoned, session.step_state.summoned)
-        if not writeback:
-            stack.enter_context(buffers_copied(session.model.modules.values()))
+        stack.enter_context(summoned.place.buffers(session.model.modules.values(), writeback))
         stack.enter_context(
             summoned.showing(names, writeback=writeback, compute=dtype == "compute")
         )
@@ -188,8 +182,8 @@ def _keep_gradients(session: Session, gradients: SummonedGradients) -> None:
             cast(torch.Tensor, session.visible(name)).grad = gradient
 
 
-def _set_engine_aside(session: Session, stack: ExitStack) -> None:
-    summoned = Summoned(session)
+def _set_engine_aside(summoned: Summoned, stack: ExitStack) -> None:
+    session = summoned.session
     stack.enter_context(session.hooks.summon(engine=session.engine))
     if session.backend.sharded:
         modules = session.model.modules.values()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 
@@ -74,20 +74,3 @@ def _sends(route: Route) -> bool:
         return True
     is_connected = route.everywhere or (route.via.type == "cpu" and has_gloo(route.peers.group))
     return is_connected and route.peers.size <= comparing.FEW_RANKS
-
-
-def whole_copies(
-    shards: Sequence[Shard],
-    peers: Peers,
-    call: str,
-    device: torch.device,
-    dtype: Callable[[str], torch.dtype | None],
-) -> dict[str, torch.Tensor]:
-    """Collective, unless all are at hand."""
-    wholes = {shard.name: shard.whole.detach() for shard in shards if shard.whole is not None}
-    if len(wholes) < len(shards):
-        return dict(Gathering(shards, peers, call, via=device, dtype=dtype))
-    return {
-        name: whole.to(dtype(name) if whole.is_floating_point() else None, copy=True)
-        for name, whole in wholes.items()
-    }

@@ -11,9 +11,8 @@ import attrs
 import torch
 
 from anyshard._distributed.comparing import highest
-from anyshard._distributed.peers import Peers
-from anyshard._shards.gathering import Gathering
 from anyshard._shards.shard import Shard
+from anyshard._shards.showing import Place
 
 _CALL = "summon_full_parameters(with_grads=True)"
 _RAW_GRAD: Any = torch._C.TensorBase.grad
@@ -25,12 +24,11 @@ class SummonedGradients:
         shards: Mapping[str, Shard],
         pieces: Mapping[str, torch.Tensor],
         used: Mapping[str, torch.Tensor],
-        peers: Peers,
-        device: torch.device,
+        place: Place,
     ) -> None:
         """Collective. `pieces` may have zeros for what no rank has `used`."""
         self._shards = shards
-        anywhere = highest(peers, [name in used for name in shards], _CALL)
+        anywhere = highest(place.peers, [name in used for name in shards], _CALL)
         self._present = set(itertools.compress(shards, anywhere))
         parts = []
         for name, shard in shards.items():
@@ -40,7 +38,7 @@ class SummonedGradients:
                 parts.append(
                     attrs.evolve(part, whole=part.data) if shard.whole is shard.data else part
                 )
-        self._wholes: dict[str, Any] = dict(Gathering(parts, peers, _CALL, via=device))
+        self._wholes: dict[str, Any] = place.copies(parts)
         self._edited: dict[str, torch.Tensor | None] = {}
 
     @contextmanager

@@ -165,4 +165,5 @@ def _autocast_direct_call(
     dtypes = {s.data.dtype for s in session.at_rest.values() if s.data.is_floating_point()}
     # Summoned masters of one dtype run as the plain model does.
     if summoned is None or summoned.compute or dtypes != {torch.float32}:
-        stack.enter_context(autocast(session.config.precision, session.device))
+        device = (summoned and summoned.device) or session.device
+        stack.enter_context(autocast(session.config.precision, device))
