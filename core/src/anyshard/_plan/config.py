@@ -78,6 +78,7 @@ class ContextPlan:
 
     Both map a point to the sequence dimension there. A point is `"module.path:argument"`,
     `"module.path:output"` or `"module.path:output.key"`; the root module needs no `"path:"`.
+    A `*` in a path stands for one name.
     """
 
     split: Mapping[str, int]
@@ -195,7 +196,9 @@ class WrapConfig:
     dynamic: bool = False
     weights: str | os.PathLike[str] | None = None
     options: Mapping[str, Any] = attrs.field(default=None, converter=_as_options)
-    context_plan: ContextPlan | None = attrs.field(default=None, converter=_as_context_plan)
+    context_plan: ContextPlan | Literal[False] | None = attrs.field(
+        default=None, converter=_as_context_plan
+    )
     tensor_plan: Mapping[str, Any] | None = None
     sync_batchnorm: bool = False
 
@@ -215,12 +218,14 @@ class WrapConfig:
                 "a DeviceMesh, ProcessGroup or list of ranks that this rank belongs to",
             ),
             "weights": (str | os.PathLike | None, "a path"),
-            "context_plan": (ContextPlan | None, "a dict or an anyshard.ContextPlan"),
             "tensor_plan": (Mapping | None, "a dict from module paths to parallel styles"),
         }
         for setting, (kind, expected) in kinds.items():
             value = getattr(self, setting)
             require(isinstance(value, kind), setting, expected, value)
+        plan = self.context_plan
+        holds = plan is False or isinstance(plan, ContextPlan | None)
+        require(holds, "context_plan", "a dict or an anyshard.ContextPlan, or False", plan)
         size = self.bucket_mb
         sized = size is None or (is_number(size) and 0 < size < math.inf)
         require(sized, "bucket_mb", "a positive number", size)
@@ -255,6 +260,6 @@ class WrapSettings(TypedDict, total=False):
     dynamic: bool
     weights: str | os.PathLike[str] | None
     options: Mapping[str, Any] | None
-    context_plan: ContextPlan | PlainData | None
+    context_plan: ContextPlan | PlainData | Literal[False] | None
     tensor_plan: Mapping[str, Any] | None
     sync_batchnorm: bool

@@ -84,7 +84,7 @@ def _check_features(backend: Backend, config: WrapConfig, is_stage: bool) -> Non
 
 def _check_axes(backend: Backend, config: WrapConfig, axes: Mapping[str, int]) -> None:
     for axis, plan in (("context", config.context_plan), ("tensor", config.tensor_plan)):
-        if plan is None:
+        if plan is None or plan is False:
             continue
         if axes[axis] == 1:
             warnings.warn(f"{axis}_plan has no effect without init({axis}=N).", stacklevel=4)

@@ -56,10 +56,11 @@ def wrap(module: nn.Module, backend: str, **settings: Unpack[WrapSettings]) -> n
     )
     hooks.check(plan=plan)
     splitter = None
-    if config.context_plan is not None and world.context.enabled:
-        from anyshard._context_parallel.splitter import Splitter
+    on_own_mesh = config.mesh is None and declared.communicates
+    if config.context_plan is not False and world.context.enabled and on_own_mesh:
+        from anyshard._context_parallel.splitter import splitter_for
 
-        splitter = Splitter(model, config.context_plan, ranks.group(("context",)))
+        splitter = splitter_for(model, config.context_plan, ranks.group(("context",)), plan.device)
     checks.require_same_model(plan, static)
     weights = None
     if config.weights is not None:
@@ -78,7 +79,7 @@ def wrap(module: nn.Module, backend: str, **settings: Unpack[WrapSettings]) -> n
     with ExitStack() as installed:
         if splitter is not None:
             installed.enter_context(splitter.install())
-            entry.contexts.append(splitter.forward_pass)
+            entry.contexts.append(splitter.wrapped_call)
         context = nullcontext if splitter is None else splitter.recomputing
         replays = {
             path: installed.enter_context(
