@@ -133,14 +133,15 @@ class ForwardPass:
 
     def before_engine(self, index: int, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """The unit is called, and the engine has yet to gather it."""
+        phase = f"the forward of a unit of {self._sizes[index]} elements"
+        # In a recomputation too, or autograd would save other tensors than it did the first time.
+        if torch.is_grad_enabled() and self._session.peers.size > 1:
+            unit_trains = any(p.requires_grad for p in self._trainable_in[index])
+            if unit_trains or (self._dynamic and self.trains):
+                args, kwargs = _with_a_differentiable_input(args, kwargs)
+            elif differentiable_tensors((args, kwargs)):
+                phase += " whose input needs a gradient"
         if not in_backward():
-            phase = f"the forward of a unit of {self._sizes[index]} elements"
-            if torch.is_grad_enabled() and self._session.peers.size > 1:
-                unit_trains = any(p.requires_grad for p in self._trainable_in[index])
-                if unit_trains or (self._dynamic and self.trains):
-                    args, kwargs = _with_a_differentiable_input(args, kwargs)
-                elif differentiable_tensors((args, kwargs)):
-                    phase += " whose input needs a gradient"
             self._lockstep.announce_in_forward(phase)
         self._weights.before_gather()
         self._weights.slots.enter(index)
