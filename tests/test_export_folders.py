@@ -21,7 +21,7 @@ from anyshard._checkpoint import contents as checkpoint_contents
 from anyshard._checkpoint import objects
 from anyshard._shards import quantized
 from anyshard._storage.disk import Disk
-from anyshard._weights import adapters
+from anyshard._weights import descriptions
 from anyshard._weights.generation_settings import adopt_generation_settings
 from anyshard.testing.conformance.harness import on_ranks
 from anyshard.testing.conformance.twin import assert_close, built
@@ -313,7 +313,7 @@ def test_a_quantized_base_keeps_its_parts_bit_for_bit(world, tmp_path):
 
 def describing(monkeypatch, change):
     def described(view):
-        change(entry := adapters.describe_exports(view))
+        change(entry := descriptions.describe_exports(view))
         return entry
 
     monkeypatch.setattr(checkpoint_contents, "describe_exports", described)

@@ -30,7 +30,8 @@ from anyshard._optim.optimizer_state import Tables
 from anyshard._shards.regions import Region
 from anyshard._shards.shard import Shard
 from anyshard._storage.tensor_file import dtype_name
-from anyshard._weights.adapters import describe_exports
+from anyshard._weights import adapters, packaging
+from anyshard._weights.descriptions import describe_exports
 
 OUTLINED_OPTIONS = "anyshard.outlines"
 """The key in a saved group for the options that are no plain data."""
@@ -235,6 +236,8 @@ class Contents:
         frozen -= self.loaded.get(title, set())
         frozen |= {name + end for name in frozen for end in view.session.parts(name)}
         variant = [_text_of(getattr(view.root, name, None)) for name in _CONFIGS]
+        if packaging.has_added_adapters(view.root):
+            variant += adapters.active_names(view.root)
         if title not in self._exports or self._exports[title][0] != variant:
             self._exports[title] = variant, describe_exports(view)
         entry = {

@@ -54,6 +54,9 @@ def _merge_model(into: dict[str, Any], entry: dict[str, Any]) -> None:
     into["extra"] |= entry["extra"]
     into["omitted"] = list(dict.fromkeys(into["omitted"] + entry["omitted"]))
     into["export"]["keys"] |= entry["export"]["keys"]
+    if "adapter" in entry["export"]:
+        adapter = entry["export"]["adapter"]
+        into["export"].setdefault("adapter", adapter)["keys"].update(adapter["keys"])
     if "recipes" in entry["export"]:
         into["export"].setdefault("recipes", {}).update(entry["export"]["recipes"])
 

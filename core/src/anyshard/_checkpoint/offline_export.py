@@ -22,7 +22,8 @@ from anyshard._weights.production import Planned
 from anyshard._weights.recipes import Recipe
 
 # Names in a checkpoint must not choose where files go.
-_STEMS = (packaging.MODEL, packaging.DIFFUSION, packaging.ADAPTER)
+_ADAPTERS = (packaging.ADAPTER, packaging.LORA)
+_STEMS = (packaging.MODEL, packaging.DIFFUSION, *_ADAPTERS)
 _FILES = (side_files.CONFIG, side_files.GENERATION_CONFIG, adapters.CONFIG)
 
 
@@ -49,7 +50,7 @@ def export(
         ) from error
     if not folder.tensors:
         raise CheckpointError(f"The model {title!r} in {reader.folder} has no tensors.")
-    layout = Layout(folder, math.inf if folder.stem == packaging.ADAPTER else max_bytes)
+    layout = Layout(folder, math.inf if folder.stem in _ADAPTERS else max_bytes)
     reads = production.reads(layout.tensors)
     total = sum(read.spec.nbytes for read in reads)
 
@@ -70,6 +71,8 @@ def folder_of(
     dtype: torch.dtype | None,
 ) -> Folder:
     described = entry["export"]
+    if entry["omitted"] and include is None:
+        described = described.get("adapter", described)
     renamed = {key: name for name, key in described.get("extra", {}).items()}
     extra_keys = {renamed.get(key, key): key for key in entry["extra"]}
     chosen = select(described["keys"] | extra_keys, include)
@@ -99,7 +102,9 @@ def folder_of(
     picked = {name: key for name, key in extra_keys.items() if name in chosen}
     extra = adapters.extra_state_by_saved_key(picked, entry["extra"])
     files = side_files.with_dtype(files, named)
-    return Folder(_stem(described), tensors, extra, files, described.get("parameters"))
+    metadata = {str(key): str(text) for key, text in described.get("metadata", {}).items()}
+    parameters = described.get("parameters")
+    return Folder(_stem(described), tensors, extra, files, parameters, metadata=metadata)
 
 
 def _stem(described: Mapping[str, Any]) -> str:

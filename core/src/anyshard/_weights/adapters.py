@@ -4,37 +4,62 @@ from __future__ import annotations
 
 import copy
 import json
+import math
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from anyshard._errors import CheckpointError, UnsupportedError
 from anyshard._facade.view import ModelView
-from anyshard._shards.names import join
-from anyshard._weights import (
-    holdings,
-    hub_layout,
-    model_folder,
-    packaging,
-    rivals,
-    side_files,
-    skeleton,
-)
+from anyshard._shards.names import ModelMap, join
+from anyshard._weights import hub_layout, packaging, rivals, side_files, skeleton
+from anyshard._weights.packaging import PEFT_PREFIX
+from anyshard._weights.sources import Derived, Source
 
 CONFIG = rivals.ADAPTER_CONFIG
+# These change an adapter's effect without changing any shape.
+_SCALING = ("lora_alpha", "use_rslora", "alpha_pattern", "use_dora", "alpha")
+
+
+class AdapterFile(NamedTuple):
+    stem: str
+    keys: dict[str, str]
+    """From the names in the file to the model's keys."""
+    files: side_files.Files
+    metadata: dict[str, str]
+
+
+def active_names(root: Any) -> list[str]:
+    """Of adapters that were added to the model itself, only the layers know which are active."""
+    if packaging.is_peft(root):
+        return list(root.active_adapters)
+    layers = (module for module in root.modules() if packaging.is_tuner_layer(module))
+    return list(dict.fromkeys(name for layer in layers for name in layer.active_adapters))
 
 
 def active_adapter(root: Any) -> tuple[str, Any]:
-    names = root.active_adapters
+    names = active_names(root)
     if len(names) != 1 or root.peft_config[names[0]].is_prompt_learning:
         raise UnsupportedError(
             "Only one active adapter that is not prompt learning can be read from the shards. "
-            "Use save_pretrained inside summon_full_parameters()."
+            "Choose it with set_adapter, or use save_pretrained inside summon_full_parameters()."
         )
     return names[0], root.peft_config[names[0]]
+
+
+def settings(config: Any) -> dict[str, Any]:
+    """As JSON can hold them."""
+    return {k: sorted(v) if isinstance(v, set) else v for k, v in config.to_dict().items()}
+
+
+def without_wrappers(model: ModelMap, path: str) -> Any:
+    """A copy with no weights. PEFT goes by the modules' names, and misses a compiled block's."""
+    held = skeleton.tensors_by_module(model)
+    return skeleton.Skeleton(model, held, lambda _: torch.empty(0, device=skeleton.META)).of(path)
 
 
 def adapter_keys(root: Any, keys: Mapping[str, str], *, embeddings: bool = False) -> dict[str, str]:
@@ -58,12 +83,12 @@ def adapter_keys(root: Any, keys: Mapping[str, str], *, embeddings: bool = False
     return {key: origin for key, origin in found.items() if origin in keys}
 
 
-def adapter_export(view: ModelView) -> tuple[dict[str, str], side_files.Files]:
-    """The adapter's keys, with anything else that trains and all extra state, and its config."""
-    root, keys = view.root, view.keys()
-    with view.without_engine():
-        chosen = adapter_keys(root, keys, embeddings=_may_have_new_embeddings(root))
-    name, config = active_adapter(root)
+def trained_keys(view: ModelView) -> dict[str, str]:
+    """The adapter's, with anything else that trains and all extra state."""
+    root, keys = without_wrappers(view.model, view.path), view.keys()
+    chosen = adapter_keys(root, keys, embeddings=_may_have_new_embeddings(root))
+    _warn_of_weighting(root)
+    name, _ = active_adapter(root)
     others = [adapter for adapter in root.peft_config if adapter != name]
     covered, trainable = {keys[key] for key in chosen.values()}, view.trainable()
     trainable |= view.model.extra_states().keys()
@@ -74,14 +99,51 @@ def adapter_export(view: ModelView) -> tuple[dict[str, str], side_files.Files]:
             and not any(f".{o}." in f"{key}." for o in others)
         ):
             chosen[key] = key
-    config = copy.deepcopy(config)
+    return chosen
+
+
+def _warn_of_weighting(root: Any) -> None:
+    """diffusers' `set_adapters` can weight an adapter, which no file records."""
+    name, _ = active_adapter(root)
+    for path, layer in _lora_layers(root, name):
+        rank = layer.r[name] ** (0.5 if layer.use_rslora.get(name) else 1)
+        if not math.isclose(layer.scaling[name], layer.lora_alpha[name] / rank):
+            warnings.warn(
+                f"The adapter of {path!r} has been given a weight, as by set_adapters, which the "
+                "export lacks. Give it the same weight after loading it.",
+                stacklevel=2,
+            )
+            return
+
+
+def _lora_layers(root: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if root.peft_config[name].peft_type.value == "LORA":
+        for path, module in packaging.base_of(root).named_modules():
+            if packaging.is_tuner_layer(module) and name in getattr(module, "lora_alpha", ()):
+                yield path, module
+
+
+def plan(view: ModelView) -> AdapterFile:
+    """PEFT's own files, which transformers reads too."""
+    root, keys = view.root, trained_keys(view)
+    if not packaging.is_peft(root):
+        keys = {PEFT_PREFIX + name: key for name, key in keys.items()}
+    config = copy.deepcopy(active_adapter(root)[1])
     config.inference_mode = True
-    kind = skeleton.plain_class(root.get_base_model())
+    kind = skeleton.plain_class(packaging.base_of(root))
     base = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
     mapping = None if config.task_type else base
-    return chosen, side_files.written_by(
-        lambda to: config.save_pretrained(to, auto_mapping_dict=mapping)
-    )
+    files = side_files.written_by(lambda to: config.save_pretrained(to, auto_mapping_dict=mapping))
+    return AdapterFile(packaging.ADAPTER, keys, files, {})
+
+
+def without_prefix(source: Source) -> Source:
+    """PEFT's file, for a model that has the adapter in itself."""
+    result = Derived(source)
+    for saved in source.shapes:
+        result.rename(saved, saved.removeprefix(PEFT_PREFIX))
+    result.extras = {key.removeprefix(PEFT_PREFIX): value for key, value in source.extras.items()}
+    return result
 
 
 def extra_state_by_saved_key(keys: Mapping[str, str], extra: Mapping[str, Any]) -> dict[str, Any]:
@@ -106,59 +168,39 @@ def _may_have_new_embeddings(root: Any) -> bool:
     return False
 
 
-def describe_exports(view: ModelView) -> dict[str, Any]:
-    """What a checkpoint keeps so that it can be exported with no model code."""
-    if packaging.is_peft(view.root):
-        with suppress(Exception):
-            keys, files = adapter_export(view)
-            tensors = packaging.tensor_keys(view)
-            return {
-                "stem": packaging.ADAPTER,
-                "keys": {name: key for name, key in keys.items() if key in tensors},
-                "extra": {name: key for name, key in keys.items() if key not in tensors},
-                "files": {CONFIG: files[CONFIG].decode()},
-            }
-    held = holdings.of_view(view, with_extra=False)
-    saved = packaging.saved_keys(view.root, held.tensors)
-    entry: dict[str, Any] = {
-        "stem": model_folder.Subject(view.root, held).stem,
-        "keys": {key: key for key in saved},
-        "files": {},
-        "quantized": sorted(held.quantized),
-    }
-    # The library's code is not worth a checkpoint. An export says what it then lacks.
-    with suppress(Exception), warnings.catch_warnings(action="ignore"):
-        _add_library_parts(entry, view, held)
-    return entry
-
-
-def _add_library_parts(entry: dict[str, Any], view: ModelView, held: holdings.Holdings) -> None:
-    if model_folder.Subject(view.root, held).converts:
-        entry["recipes"] = {}
-    subject = model_folder.subject_of(view, held)
-    files, names = subject.files(), (side_files.CONFIG, side_files.GENERATION_CONFIG)
-    entry["files"] = {name: files[name].decode() for name in names if name in files}
-    entry["library"] = subject.is_library
-    if view.all_stages.size == view.peers.size:
-        entry["parameters"] = subject.parameters
-    if subject.converts:
-        # By a key of its own, so that the recipes of pipeline stages can be joined.
-        entry["recipes"][next(iter(entry["keys"]))] = subject.recipe(entry["keys"]).to_text()
-
-
-def require_same_scaling(config_text: str | bytes, path: object, root: Any) -> None:
-    """These change an adapter's effect without changing any shape."""
+def require_same_scaling(source: Source, root: Any) -> None:
+    path = source.path
     try:
-        saved = dict(json.loads(config_text))
+        saved = dict(json.loads(source.adapter_config or "{}"))
     except (ValueError, TypeError) as error:
         raise CheckpointError(f"The {CONFIG} of {path} is not a JSON object: {error}.") from error
-    _, config = active_adapter(root)
-    for option in ("lora_alpha", "use_rslora", "alpha_pattern", "use_dora"):
-        if option in saved and (saved[option] or None) != (getattr(config, option, None) or None):
+    if (
+        not saved
+        or (name := source.adapter_name or active_adapter(root)[0]) not in root.peft_config
+    ):
+        return
+    config = root.peft_config[name]
+    alike = ("lora_alpha", "alpha_pattern") if _has_same_alphas(saved, root, name) else ()
+    for option in (option for option in _SCALING if option in saved and option not in alike):
+        if (saved[option] or None) != (getattr(config, option, None) or None):
             raise CheckpointError(
                 f"{path} was saved with {option}={saved[option]!r}, but the model's adapter has "
-                f"{getattr(config, option, None)!r}. Build it with the same config."
+                f"{getattr(config, option, None)!r}.{source.hint} Build it with the same config."
             )
+
+
+def _has_same_alphas(saved: Mapping[str, Any], root: Any, name: str) -> bool:
+    """Two configs may say the same of every layer in different words."""
+    from peft.utils.other import get_pattern_key
+
+    layers, patterns = list(_lora_layers(root, name)), saved.get("alpha_pattern") or {}
+    with suppress(re.error, TypeError, AttributeError):
+        return bool(layers) and all(
+            patterns.get(get_pattern_key(list(patterns), path), saved.get("lora_alpha"))
+            == layer.lora_alpha[name]
+            for path, layer in layers
+        )
+    return False
 
 
 def require_independent_of_base(path: object, root: Any) -> None:
@@ -170,5 +212,5 @@ def require_independent_of_base(path: object, root: Any) -> None:
         if options:
             raise CheckpointError(
                 f"{path} has a base model's weights, but with its {options[0]} the adapter needed "
-                "them when it was made. Load the base first, then call get_peft_model."
+                "them when it was made. Load the base first, then add the adapter."
             )

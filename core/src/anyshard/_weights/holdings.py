@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import attrs
 import torch
 
 from anyshard._checkpoint import objects
 from anyshard._errors import CheckpointError
 from anyshard._facade.view import ModelView
-from anyshard._shards.names import Include, select
+from anyshard._shards.names import Include, join, select
 from anyshard._storage.tensor_file import Spec
 from anyshard._weights import skeleton
 from anyshard._weights.production import Planned
@@ -71,6 +72,20 @@ def of_all_stages(view: ModelView, call: str) -> Holdings:
         sum(stage.parameters or 0 for stage, _ in stages),
         frozenset().union(*(stage.quantized for stage, _ in stages)),
     )
+
+
+def of_several(parts: Mapping[str, Holdings]) -> Holdings:
+    """As if they were the children of one module."""
+    tensors = {
+        join(path, key): attrs.evolve(planned, name=join(path, planned.name))
+        for path, held in parts.items()
+        for key, planned in held.tensors.items()
+    }
+    extra = {
+        join(path, k): value for path, held in parts.items() for k, value in held.extra.items()
+    }
+    quantized = frozenset(join(path, key) for path, held in parts.items() for key in held.quantized)
+    return Holdings(tensors, extra, sum(held.parameters or 0 for held in parts.values()), quantized)
 
 
 def _joined(mappings: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

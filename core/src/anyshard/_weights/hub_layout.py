@@ -49,6 +49,7 @@ class Folder(NamedTuple):
     files: dict[str, bytes]
     parameters: int | None = None
     merged: bool = False
+    metadata: Mapping[str, str] = {}
 
 
 class Layout:
@@ -124,14 +125,14 @@ def _with_extra_state(folder: Folder) -> tuple[dict[str, Planned], dict[str, str
         else:
             others[key] = value
     if not others:
-        return tensors, {}
+        return tensors, dict(folder.metadata)
     text = base64.b64encode(objects.encode(others, "The extra state")).decode()
     if len(text) > _MOST_EXTRA_BYTES:
         raise CheckpointError(
             f"The modules' extra state takes {len(text)} bytes, too many for a safetensors header. "
             "Keep its large tensors in buffers, or have get_extra_state return one tensor."
         )
-    return tensors, {EXTRA_STATE: text}
+    return tensors, {**folder.metadata, EXTRA_STATE: text}
 
 
 def _split(tensors: Mapping[str, Planned], max_bytes: float) -> tuple[list[list[str]], int]:

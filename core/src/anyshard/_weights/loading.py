@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
-from anyshard._errors import CheckpointError, listing, require_flags
+from anyshard._errors import CheckpointError, listing, require, require_flags
 from anyshard._facade.registry import view_of
 from anyshard._facade.view import ModelView
 from anyshard._shards.pieces import LoadResult
@@ -22,13 +22,30 @@ from anyshard._weights.sources import Source
 _CALL = "load_weights"
 
 
-def load_weights(model: nn.Module, path: str | os.PathLike[str], strict: bool = True) -> LoadResult:
-    """Collective. Load a weights file, a folder of them, or a checkpoint."""
+def load_weights(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    strict: bool = True,
+    *,
+    component: str | None = None,
+) -> LoadResult:
+    """Collective. Load a weights file, a folder of them, or a checkpoint.
+
+    `component` picks from a diffusers pipeline's adapters, where several would fit the model.
+    """
     require_flags(strict=strict)
-    return load_into(view_of(model), locate(path, "path"), strict)
+    require(isinstance(component, str | None), "component", "a name such as 'unet'", component)
+    return load_into(view_of(model), locate(path, "path"), strict, component=component)
 
 
-def load_into(view: ModelView, path: Location, strict: bool, *, grows: bool = False) -> LoadResult:
+def load_into(
+    view: ModelView,
+    path: Location,
+    strict: bool,
+    *,
+    grows: bool = False,
+    component: str | None = None,
+) -> LoadResult:
     view.require_not_summoned(_CALL)
     view.all_stages.check_collective(_CALL)
     view.shards()
@@ -36,7 +53,9 @@ def load_into(view: ModelView, path: Location, strict: bool, *, grows: bool = Fa
         planned: list[Loading] = []
 
         def plan() -> None:
-            planned.append(Loading(view, open_weights(path, stack), strict, grows=grows))
+            source = open_weights(path, stack)
+            source.component = component
+            planned.append(Loading(view, source, strict, grows=grows))
 
         view.all_stages.agree(_CALL, plan, CheckpointError)
         return planned[0].apply(_CALL)

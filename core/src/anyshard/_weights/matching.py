@@ -11,7 +11,7 @@ from anyshard._foreign.keys import unwrapped
 from anyshard._shards.names import ModelMap
 from anyshard._shards.own_loading import Rewritten
 from anyshard._shards.regions import Index
-from anyshard._weights import adapters, packaging, vocabulary
+from anyshard._weights import adapters, lora_file, packaging, vocabulary
 from anyshard._weights.conversions import Converted
 from anyshard._weights.rehearsed import rehearsed
 from anyshard._weights.sources import Source
@@ -46,12 +46,13 @@ def match(
 ) -> Match:
     """`tensors` has the model's by name, as shards or plain. With `grows`, tokens may be new."""
     root: Any = model.modules[path]
+    if packaging.has_adapters(root):
+        root = adapters.without_wrappers(model, path)
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     keys = {key: name for key, name in keys.items() if name in shapes}
     required = set(keys).difference(getattr(root, "_keys_to_ignore_on_save", None) or ())
-    if packaging.is_peft(root) and source.adapter_config is not None:
-        adapters.require_same_scaling(source.adapter_config, source.path, root)
-    if packaging.is_peft(root) and source.is_adapter:
+    source, is_its_adapter = _as_adapter(source, root, keys)
+    if is_its_adapter:
         adapter = adapters.adapter_keys(root, keys)
         pairs = {key: saved for saved, key in adapter.items() if saved in source.shapes}
         pairs |= {key: key for key in keys if key in source.shapes}
@@ -61,9 +62,10 @@ def match(
         if source.is_adapter:
             required = set()
             source.hint = (
-                " It is an adapter: give the model the same one first, with get_peft_model."
+                " It is an adapter: give the model the same one first, with get_peft_model or "
+                "add_adapter."
             )
-        elif packaging.is_peft(root) and not any(key in source.shapes for key in keys):
+        elif _is_of_the_base(source, root, keys, pairs):
             # A base model's weights leave the adapter as it is.
             adapters.require_independent_of_base(source.path, root)
             pairs |= _trained_copies(keys, pairs)
@@ -92,6 +94,8 @@ def match(
                 f"{shapes[keys[key]]} in the model. Build the model with the file's config."
             )
         found.setdefault(keys[key], []).append(saved)
+    if packaging.has_adapters(root):
+        adapters.require_same_scaling(source, root)
     used, excused = {*pairs.values(), *states.values()}, _excused(model)
     return Match(
         source,
@@ -103,6 +107,32 @@ def match(
             for key, s in states.items()
         },
         outcome,
+    )
+
+
+def _as_adapter(source: Source, root: Any, keys: Mapping[str, str]) -> tuple[Source, bool]:
+    """The file, and whether it is an adapter that is now spelt as PEFT would for this model."""
+    if packaging.has_adapters(root) and lora_file.is_one(source, keys):
+        return lora_file.read(source, root, keys), True
+    if source.component is not None:
+        raise CheckpointError(
+            f"component= is for a file of diffusers' adapters and a model that has an adapter. "
+            f"Leave it out to load {source.path}, or call add_adapter first."
+        )
+    is_pefts = source.is_adapter and any(k.startswith(packaging.PEFT_PREFIX) for k in source.shapes)
+    if is_pefts and packaging.has_added_adapters(root):
+        return adapters.without_prefix(source), True
+    return source, source.is_adapter and packaging.is_peft(root)
+
+
+def _is_of_the_base(
+    source: Source, root: Any, keys: Mapping[str, str], pairs: Mapping[str, str]
+) -> bool:
+    if packaging.is_peft(root):
+        return not any(key in source.shapes for key in keys)
+    # Around an added adapter, only the adapted layers have other keys than in the base.
+    return packaging.has_added_adapters(root) and any(
+        ".base_layer." in key and ".base_layer." not in saved for key, saved in pairs.items()
     )
 
 
@@ -144,7 +174,9 @@ def _best_reading(
     base = root.get_base_model() if packaging.is_peft(root) else root
     if fitting(plain) == len(source.shapes) or not packaging.is_transformers(base):
         return plain
-    own = shapes if base is root else {_PEFT_PARTS.sub("", k): s for k, s in shapes.items()}
+    own = shapes
+    if packaging.has_adapters(root):
+        own = {_PEFT_PARTS.sub("", key): shape for key, shape in shapes.items()}
     try:
         converted = Converted(source, base, own)
     except Exception as error:
@@ -157,9 +189,9 @@ def _best_reading(
 def _best_pairs(stored: Collection[str], keys: Collection[str], root: Any) -> dict[str, str]:
     """Try each spelling on all keys at once, so that one key cannot be mistaken for another."""
     own = [{key: key for key in keys}]
-    if packaging.is_peft(root):
+    if packaging.has_adapters(root):
         own.append({key: _PEFT_PARTS.sub("", key) for key in keys})
-        root = root.get_base_model()
+        root = packaging.base_of(root)
     theirs = [
         {saved: saved for saved in stored},
         {_modernised(saved): saved for saved in stored},

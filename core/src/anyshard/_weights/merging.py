@@ -56,7 +56,9 @@ def merged(view: ModelView, own: Holdings) -> tuple[Any, Holdings]:
                 origins[id(tensor)] = Planned(Spec(tuple(tensor.shape), tensor.dtype), name, job)
 
     result = ModelMap(base, lambda module: None)
-    if left := [path for path, module in result.modules.items() if _is_tuner_layer(module)]:
+    if left := [
+        path for path, module in result.modules.items() if packaging.is_tuner_layer(module)
+    ]:
         raise UnsupportedError(f"PEFT leaves the adapter of {left[0]!r} unmerged. {_REMEDY}")
     _note_untied_embeddings(base)
     tensors = {key: origins[id(tensor)] for key, tensor in _tensors(base, "").items()}
@@ -110,12 +112,6 @@ def _refusing(work: Callable[[], object], what: str) -> None:
             raise UnsupportedError(f"PEFT cannot merge {what}: {error!r}. {_REMEDY}") from error
 
 
-def _is_tuner_layer(module: nn.Module) -> bool:
-    return isinstance(
-        module, getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTunerLayer", ())
-    )
-
-
 def _unloads_itself(module: nn.Module) -> bool:
     return hasattr(type(module), "unload_and_optionally_merge_module")
 
@@ -127,12 +123,14 @@ def _unload_all(parent: nn.Module, copies: skeleton.Skeleton) -> Iterator[_Layer
 
     def visit(module: Any) -> Iterator[_Layer]:
         for attribute, child in module._modules.items():
-            if not (_is_tuner_layer(child) or _unloads_itself(child)):
+            if not (packaging.is_tuner_layer(child) or _unloads_itself(child)):
                 yield from visit(child)
                 continue
             if child not in done:
                 path = copies.paths[child]
-                tuners: list[Any] = [inner for inner in child.modules() if _is_tuner_layer(inner)]
+                tuners: list[Any] = [
+                    inner for inner in child.modules() if packaging.is_tuner_layer(inner)
+                ]
                 inputs = [names[id(tensor)] for tensor in _tensors(child, "").values()]
                 base = {id(p) for tuner in tuners for p in tuner.get_base_layer().parameters()}
                 for tuner in tuners:
@@ -158,7 +156,7 @@ def _unloaded(layer: Any) -> Any:
         )
     # Adapters of different kinds lie inside each other.
     inner = layer.base_layer
-    while _is_tuner_layer(inner):
+    while packaging.is_tuner_layer(inner):
         inner.merge()
         inner = inner.base_layer
     layer.merge()

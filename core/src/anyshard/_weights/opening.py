@@ -27,7 +27,7 @@ from anyshard._storage import visibility
 from anyshard._storage.location import Location
 from anyshard._storage.ranges import Ranges, Stored
 from anyshard._storage.safetensors_header import read_header
-from anyshard._weights import adapters
+from anyshard._weights import adapters, lora_file, packaging
 from anyshard._weights.hub_layout import EXTRA_STATE
 from anyshard._weights.sources import Read, Source
 
@@ -38,11 +38,14 @@ _ENTRIES = [
         "diffusion_pytorch_model.safetensors",
         "pytorch_model.bin",
         "diffusion_pytorch_model.bin",
+        "pytorch_lora_weights.safetensors",
         "adapter_model.safetensors",
+        "pytorch_lora_weights.bin",
         "adapter_model.bin",
     )
     for index in ("", ".index.json")
 ]
+_ADAPTERS = (f"{packaging.ADAPTER}.", f"{packaging.LORA}.")
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 _NESTS = ("model", "state_dict", "model_state_dict", "module")
 
@@ -51,6 +54,7 @@ class _File(NamedTuple):
     tensors: Mapping[str, Any]
     extras: Mapping[str, Any]
     is_torchs: bool = False
+    lora_configs: str | None = None
 
 
 class CheckpointSource(Source):
@@ -65,6 +69,8 @@ class CheckpointSource(Source):
         for key, full in self._keys.items():
             self.shapes[key], self.dtypes[key] = reader.manifest.tensors[full].spec
         self.adapter_config = entry["export"]["files"].get(adapters.CONFIG)
+        if added := entry["export"].get("adapter"):
+            self.adapter_config, self.adapter_name = added["config"], added["name"]
         if entry["omitted"]:
             self.hint = " The checkpoint is trainable-only, so it lacks the frozen tensors."
 
@@ -104,8 +110,10 @@ def open_weights(path: Location, stack: ExitStack) -> Source:
         entry, ranges, tensors, {k: v for each in found for k, v in each.extras.items()}
     )
     source.is_torchs = any(each.is_torchs for each in found)
-    source.is_adapter = entry.name.startswith("adapter_model.")
-    if source.is_adapter and (config := entry.parent / adapters.CONFIG).is_file():
+    source.is_adapter = entry.name.startswith(_ADAPTERS)
+    source.lora_configs = next((each.lora_configs for each in found), None)
+    config = entry.parent / adapters.CONFIG
+    if entry.name.startswith(f"{packaging.ADAPTER}.") and config.is_file():
         source.adapter_config = config.read_bytes()
     return source
 
@@ -117,17 +125,18 @@ def _open_file(file: Location) -> _File:
     if start[8:9] != b"{" and file.suffix != ".safetensors":
         return _unpickled(file, start)
     tensors, metadata = read_header(file)
+    found = _File(tensors, {}, lora_configs=metadata.get(lora_file.CONFIGS))
     if EXTRA_STATE not in metadata:
-        return _File(tensors, {})
+        return found
     try:
-        return _File(tensors, dict(objects.decode(base64.b64decode(metadata[EXTRA_STATE]))))
+        return found._replace(extras=dict(objects.decode(base64.b64decode(metadata[EXTRA_STATE]))))
     except Exception as error:
         raise CheckpointError(f"The extra state in {file} is malformed: {error!r}.") from error
 
 
 def _warn_of_rivals(folder: Location, entries: list[str], names: list[str]) -> None:
     first = entries[0].partition(".")[0]
-    rivals = [e for e in entries if e.startswith("adapter_") and not e.startswith(first)]
+    rivals = [e for e in entries if e.startswith(_ADAPTERS) and not e.startswith(first)]
     rivals += [n for n in names if re.search(r"-\d+$", n) and folders.is_checkpoint(folder / n)]
     if rivals:
         warnings.warn(

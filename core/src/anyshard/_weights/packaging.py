@@ -16,11 +16,28 @@ from torch import nn
 from anyshard._facade.view import ModelView
 
 MODEL, DIFFUSION, ADAPTER = "model", "diffusion_pytorch_model", "adapter_model"
+LORA = "pytorch_lora_weights"
 """How the names of weights files begin."""
+PEFT_PREFIX = "base_model.model."
+_TUNERS = "peft.tuners.tuners_utils"
 
 
 def is_peft(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("peft"), "PeftModel", ()))
+
+
+def has_added_adapters(module: nn.Module) -> bool:
+    """Whether they are in the model itself, as `add_adapter` of diffusers and transformers does."""
+    is_tuner = isinstance(module, getattr(sys.modules.get(_TUNERS), "BaseTuner", ()))
+    return bool(vars(module).get("peft_config")) and not (is_tuner or is_peft(module))
+
+
+def has_adapters(module: nn.Module) -> bool:
+    return is_peft(module) or has_added_adapters(module)
+
+
+def is_tuner_layer(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get(_TUNERS), "BaseTunerLayer", ()))
 
 
 def is_transformers(module: nn.Module) -> bool:

@@ -11,11 +11,10 @@ from contextlib import suppress
 from anyshard._errors import CheckpointError, listing
 from anyshard._storage.location import Location
 from anyshard._storage.safetensors_header import read_header
-from anyshard._weights.packaging import ADAPTER, DIFFUSION, MODEL
+from anyshard._weights.packaging import ADAPTER, DIFFUSION, LORA, MODEL, PEFT_PREFIX
 from anyshard._weights.side_files import CONFIG
 
 ADAPTER_CONFIG = "adapter_config.json"
-_PEFT_PREFIX = "base_model.model."
 _ENDING = r"(-\d+-of-\d+)?\.(safetensors|bin)(\.index(\.\w+)?\.json)?"
 _WHOLE_MODEL = re.compile(rf"({MODEL}|pytorch_model|{DIFFUSION})(\.\w+)?{_ENDING}")
 
@@ -33,6 +32,11 @@ def check(
     """`from_pretrained` adds an adapter in a folder to the weights there, merged or not."""
     names = directory.names()
     models = [name for name in names if _WHOLE_MODEL.fullmatch(name)]
+    if stem in (ADAPTER, LORA):
+        _warn_of_other_adapters(directory, names, stem)
+    if stem == LORA:
+        _warn_of_lost_components(directory / f"{LORA}.safetensors", keys)
+        return
     if stem == ADAPTER:
         if ADAPTER_CONFIG in files and models and not _keeps_adapter_apart(directory):
             raise CheckpointError(
@@ -54,8 +58,32 @@ def check(
         )
 
 
+def _warn_of_other_adapters(directory: Location, names: list[str], stem: str) -> None:
+    """`load_lora_adapter` takes a `.bin` file first, and `load_weights` diffusers' file."""
+    rivals = {f"{LORA}.safetensors", f"{LORA}.bin", f"{ADAPTER}.safetensors"}
+    if others := sorted(rivals.intersection(names) - {f"{stem}.safetensors"}):
+        warnings.warn(
+            f"{directory} also has the adapter {listing(others)}, which a loader may take instead "
+            "of this export. Remove it, or export to another folder.",
+            stacklevel=2,
+        )
+
+
+def _warn_of_lost_components(file: Location, keys: Collection[str]) -> None:
+    earlier: Collection[str] = ()
+    with suppress(OSError):
+        earlier = read_header(file).tensors if file.is_file() else ()
+    before, now = ({key.partition(".")[0] for key in each} for each in (earlier, keys))
+    if lost := sorted(before - now):
+        warnings.warn(
+            f"The export replaces {file}, which has adapters for {listing(lost)}. To have several "
+            "in one file, export them together: export_adapter({'unet': unet, ...}, directory).",
+            stacklevel=2,
+        )
+
+
 def _has_peft_names(keys: Collection[str]) -> bool:
-    return any(key.startswith(_PEFT_PREFIX) for key in keys)
+    return any(key.startswith(PEFT_PREFIX) for key in keys)
 
 
 def _keeps_adapter_apart(directory: Location) -> bool:

@@ -35,6 +35,12 @@ class Source:
         """Whether it is known to be a plain module's own `state_dict`."""
         self.is_adapter = False
         self.adapter_config: str | bytes | None = None
+        self.adapter_name: str | None = None
+        """The adapter that the config is of, if not the active one."""
+        self.lora_configs: str | None = None
+        """What diffusers keeps in a file's metadata."""
+        self.component: str | None = None
+        """The part of such a file that was asked for."""
         self.hint = ""
         """Why keys may be missing."""
 
@@ -71,6 +77,7 @@ class Derived(Source):
         super().__init__(source.path, source.ranges, {}, source.extras)
         self.source, self.hint, self.is_torchs = source, source.hint, source.is_torchs
         self.is_adapter, self.adapter_config = source.is_adapter, source.adapter_config
+        self.adapter_name = source.adapter_name
         self.renamed: dict[str, str] = {}
         self._computed: dict[str, tuple[Callable[[Region], torch.Tensor], list[str]]] = {}
 
