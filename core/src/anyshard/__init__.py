@@ -32,7 +32,9 @@ if TYPE_CHECKING:
     from anyshard._plan.config import SizePolicy as SizePolicy
     from anyshard._plan.config import WrapConfig as WrapConfig
     from anyshard._plan.units import mark_unit as mark_unit
-    from anyshard._tracking import Tracker as Tracker
+    from anyshard._tracking.media import Image as Image
+    from anyshard._tracking.media import Video as Video
+    from anyshard._tracking.tracker import Tracker as Tracker
     from anyshard._weights.exporting import export as export
     from anyshard._weights.exporting import export_adapter as export_adapter
     from anyshard._weights.loading import load_weights as load_weights
@@ -56,7 +58,8 @@ _EXPORTS = {
     "_facade.registry": "get_facade set_facade",
     "_plan.units": "mark_unit",
     "_distributed.world": "World init",
-    "_tracking": "Tracker",
+    "_tracking.media": "Image Video",
+    "_tracking.tracker": "Tracker",
     "_wrap.wrap": "wrap",
     "hookspecs": "hookimpl",
 }

@@ -4,30 +4,29 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util
-import json
 import math
 import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, Self, cast, final
 
 import torch
 import torch.distributed as dist
 
 from anyshard._distributed import launchers
-from anyshard._errors import ConfigError, StateError, is_number, require, require_choice
+from anyshard._errors import ConfigError, StateError, require, require_choice
 from anyshard._numbers import as_count
 from anyshard._plugins.declarations import TrackerSink
 from anyshard._plugins.discovery import catalog
 from anyshard._storage.addresses import local_path
+from anyshard._tracking import media, sinks
 
 
 @final
 class Tracker:
-    """Make one on every rank and log on every rank; only the main one writes."""
+    """Only the main rank writes. Nothing is communicated, so the others may call it or not."""
 
     def __init__(
         self,
@@ -61,9 +60,11 @@ class Tracker:
         step = as_count("step", step, least=0)
         for key, value in metrics.items():
             single = not isinstance(value, torch.Tensor) or value.numel() == 1
-            require(single, f"The metric {key!r}", "one number", getattr(value, "shape", None))
+            expected = "one number, an anyshard.Image or an anyshard.Video"
+            require(single, f"The metric {key!r}", expected, getattr(value, "shape", None))
+        metrics = _with_media("", metrics)
         if self._sinks:
-            values = _plain(metrics)
+            values = _logged(metrics)
             for sink in self._sinks:
                 sink.log(values, step)
 
@@ -86,70 +87,12 @@ def _folder_name(name: str) -> str:
     return f"{safe.encode()[:180].decode(errors='ignore')}-{zlib.crc32(safe.encode()):08x}"
 
 
-class _JsonLines:
-    def __init__(self, name: str, config: dict[str, Any], directory: Path) -> None:
-        run = {"name": name, "config": _finite(config)}
-        (directory / "run.json").write_text(json.dumps(run, indent=2) + "\n")
-        self._file = open(directory / "metrics.jsonl", "ab+", buffering=0)  # noqa: SIM115
-        # A killed run may have left half of a line.
-        if self._file.tell() and os.pread(self._file.fileno(), 1, self._file.tell() - 1) != b"\n":
-            self._file.write(b"\n")
-
-    def log(self, metrics: Mapping[str, Any], step: int) -> None:
-        self._file.write(
-            json.dumps({"step": step, **_finite(metrics)} | {"step": step}).encode() + b"\n"
-        )
-
-    def close(self) -> None:
-        self._file.close()
-
-
-class _TensorBoard:
-    def __init__(self, name: str, config: dict[str, Any], directory: Path) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
-        self._writer = SummaryWriter(str(directory))
-        self._writer.add_text("config", _verbatim(json.dumps({"name": name, **config}, indent=2)))
-
-    def log(self, metrics: Mapping[str, Any], step: int) -> None:
-        for key, value in metrics.items():
-            if isinstance(value, int | float):
-                self._writer.add_scalar(key, value, step)
-            elif isinstance(value, Mapping):
-                self.log({f"{key}/{inner}": item for inner, item in value.items()}, step)
-            else:
-                self._writer.add_text(key, _verbatim(str(value)), step)
-
-    def close(self) -> None:
-        self._writer.close()
-
-
-class _WeightsAndBiases:
-    def __init__(self, name: str, config: dict[str, Any], directory: Path) -> None:
-        import wandb
-
-        self._run = wandb.init(name=name, config=config, dir=str(directory), reinit="create_new")
-
-    def log(self, metrics: Mapping[str, Any], step: int) -> None:
-        self._run.log(dict(metrics), step=step)
-
-    def close(self) -> None:
-        self._run.finish()
-
-
-_BUILT_IN: dict[str, Callable[..., TrackerSink]] = {
-    "jsonl": _JsonLines,
-    "tensorboard": _TensorBoard,
-    "wandb": _WeightsAndBiases,
-}
-
-
 def _factory(kind: str) -> Callable[..., TrackerSink]:
     """Checked on every rank, so that the main one does not fail alone."""
     # pluggy gives a list, with each plugin's answer.
     answers = cast(list[Mapping[str, Any]], catalog().hooks.trackers())
     offered: dict[str, Callable[..., TrackerSink]] = {k: v for a in answers for k, v in a.items()}
-    known = offered | _BUILT_IN
+    known = offered | sinks.BUILT_IN
     require_choice("A tracker's kind", kind, sorted(known))
     if kind in ("tensorboard", "wandb") and importlib.util.find_spec(kind) is None:
         raise ConfigError(f"The tracker {kind!r} needs its library: pip install {kind}.")
@@ -170,15 +113,14 @@ def _plain(value: Any) -> Any:
     return value if value is None or isinstance(value, int | float | str) else str(value)
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become text."""
+def _with_media(key: object, value: Any) -> Any:
+    """On every rank, so that the main one does not fail alone. A list becomes one batch."""
     if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return str(value) if is_number(value) and not math.isfinite(value) else value
+        return {inner: _with_media(inner, item) for inner, item in value.items()}
+    return media.batch_of(value, f"The metric {key!r}") if media.is_in(value) else value
 
 
-def _verbatim(text: str) -> str:
-    """TensorBoard would render it as Markdown."""
-    return "".join(f"    {line}\n" for line in text.splitlines())
+def _logged(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _logged(item) for key, item in value.items()}
+    return value if isinstance(value, media.Media) else _plain(value)

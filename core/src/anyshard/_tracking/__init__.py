@@ -1,0 +1,1 @@
+"""Sends numbers, images and video from the main rank to files and services."""
