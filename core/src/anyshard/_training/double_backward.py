@@ -65,6 +65,9 @@ def run_backward(
         if can_prepare and (in_sharded_forward() or _enters_sharded_model(roots)):
             gradients = tuple(map(_tied, gradients, roots))
             stack.enter_context(_saving_copies())
+            # Nodes run newest first, but each thread numbers its own. Those of a GPU's thread
+            # would run amid another forward's units, and not at the same point on every rank.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         return run(roots, gradients, keep_graph, create_graph, inputs, *args, **kwargs)
 
 
