@@ -107,6 +107,17 @@ def test_a_run_changes_engine_and_ranks_rotates_and_exports(server, url, tmp_pat
     assert cli("diff", f"{url}/again", f"{url}/out", "--json")["equal"]
 
 
+def test_a_diffusers_adapter_goes_to_a_bucket_and_back(url):
+    from test_added_adapters import SD3, adapted, assert_same_outputs
+
+    for model in (adapted(SD3, 3, r=3), adapted(SD3)):
+        anyshard.export_adapter(model, f"{url}/lora")
+    anyshard.load_weights(again := adapted(SD3, 2), f"{url}/lora")
+    assert_same_outputs(again, model, SD3)
+    with pytest.raises(anyshard.CheckpointError, match="lora_alpha"):
+        anyshard.load_weights(adapted(SD3, lora_alpha=1), f"{url}/lora")
+
+
 PHASES = {
     "while writing": (1, tensor_file, "raw_bytes"),
     "before reporting": (1, saving.Save, "_report"),

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from anyshard._data.shares import prepare_dataset as prepare_dataset
     from anyshard._distributed.world import World as World
     from anyshard._distributed.world import init as init
-    from anyshard._ema import EMA as EMA
+    from anyshard._ema.average import EMA as EMA
     from anyshard._errors import AnyshardError as AnyshardError
     from anyshard._errors import BackendNotFoundError as BackendNotFoundError
     from anyshard._errors import CheckpointError as CheckpointError
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "_data.loader": "prepare_dataloader",
     "_data.shares": "prepare_dataset",
-    "_ema": "EMA",
+    "_ema.average": "EMA",
     "_checkpoint.checkpointer": "Checkpointer",
     "_weights.exporting": "export export_adapter",
     "_weights.loading": "load_weights",

@@ -19,7 +19,7 @@ from anyshard._checkpoint.manifest import Key, Manifest
 from anyshard._data.loader import PreparedLoader, differs_by_rank
 from anyshard._distributed.peers import Peers
 from anyshard._distributed.world import active_world
-from anyshard._ema import EMA, averages_of, view_of_ema
+from anyshard._ema.average import EMA, averages_of, student_of, teacher_of
 from anyshard._errors import ConfigError, StateError, require
 from anyshard._facade.registry import handle_of, view_of
 from anyshard._facade.view import ModelView
@@ -113,10 +113,15 @@ class Contents:
     def views(self) -> dict[str, ModelView]:
         return {name: view_of(model) for name, model in self.models.items()}
 
+    def teachers(self) -> list[ModelView]:
+        """The models that hold an EMA's averages."""
+        found = (teacher_of(state) for state in self.states.values() if isinstance(state, EMA))
+        return [view for view in found if view is not None]
+
     def peers(self) -> Peers:
         """The ranks that write one checkpoint together. Plain models alone involve no others."""
-        averaged = [view_of_ema(s) for s in self.states.values() if isinstance(s, EMA)]
-        groups = [view.all_stages for view in (*self.views().values(), *averaged)]
+        averaged = [student_of(s) for s in self.states.values() if isinstance(s, EMA)]
+        groups = [view.all_stages for view in (*self.views().values(), *averaged, *self.teachers())]
         for optimizer in self.optimizers.values():
             groups += binding_of(optimizer).all_stages
         shared = {tuple(group.ranks): group for group in groups if group.size > 1}
@@ -170,7 +175,7 @@ class Contents:
         per_rank = self.per_rank()
         for title, state in self.states.items():
             if isinstance(state, EMA):
-                if speaks or view_of_ema(state).all_stages.size > 1:
+                if speaks or (teacher_of(state) or student_of(state)).all_stages.size > 1:
                     alike += [(("states", title, key), s) for key, s in averages_of(state).items()]
                 if speaks:
                     metadata["states"][title] = {"decay": state.decay}

@@ -10,8 +10,10 @@ from typing import Any
 from anyshard._checkpoint.contents import Contents
 from anyshard._checkpoint.imported_optimizers import ImportedOptimizer
 from anyshard._data.loader import PreparedLoader
-from anyshard._ema import EMA, averages_of
-from anyshard._errors import StateError, listing
+from anyshard._distributed.peers import Peers
+from anyshard._ema.average import EMA, averages_of, teacher_of, writing_averages
+from anyshard._errors import CheckpointError, StateError, listing
+from anyshard._facade.view import ModelView
 from anyshard._foreign.keys import unwrapped
 from anyshard._foreign.runs import is_scheduler
 from anyshard._foreign.values import leaves, loaded, object_in
@@ -48,10 +50,12 @@ class ImportedStates:
         self._saved, self._optimizers, self._ranges, self._left = saved, optimizers, ranges, left
         self.before_weights: list[Callable[[], object]] = []
         self.after_weights: list[Callable[[], object]] = []
+        self._averages: list[tuple[EMA, Callable[[], object] | None]] = []
+        """Each with what reads it, or None if it starts again."""
         kept = list(contents.rank_states)
         for title, state in contents.states.items():
             if isinstance(state, EMA):
-                self._plan_average(title, state)
+                self._plan_average(title, state, contents)
             elif title not in present:
                 kept.append(title)
         named = {
@@ -122,7 +126,16 @@ class ImportedStates:
                 f"{title!r}, go on stepping it {ranks} times in each update)"
             )
 
-    def _plan_average(self, title: str, ema: EMA) -> None:
+    def restore_averages(self, peers: Peers, call: str) -> None:
+        """Collective, after the weights."""
+        for ema, read in self._averages:
+            if read is None:
+                ema.update(0.0)
+                continue
+            with writing_averages(ema, call):
+                peers.agree(call, read, CheckpointError)
+
+    def _plan_average(self, title: str, ema: EMA, contents: Contents) -> None:
         saved, shards = self._saved.get(title), averages_of(ema)
         items = saved.items() if isinstance(saved, Mapping) else ()
         # torch's AveragedModel holds its model as `module`.
@@ -132,11 +145,16 @@ class ImportedStates:
             for key, shard in shards.items()
         ):
             reads = [(tensors[key].plan(shard.region), shard.data) for key, shard in shards.items()]
-            self.after_weights.append(partial(self._ranges.read, reads))
+            self._averages.append((ema, partial(self._ranges.read, reads)))
             del self._saved[title]
-        else:
-            self.after_weights.append(partial(ema.update, 0.0))
+        elif not _is_loaded_as_a_model(teacher_of(ema), contents):
+            self._averages.append((ema, None))
             self._left.append(f"the average {title!r}, which starts again from the loaded weights")
+
+
+def _is_loaded_as_a_model(teacher: ModelView | None, contents: Contents) -> bool:
+    loaded = (view.root.modules() for view in contents.views().values())
+    return teacher is not None and any(teacher.root in modules for modules in loaded)
 
 
 def _may_be(own: Any, saved: Any) -> bool:

@@ -101,6 +101,7 @@ class _Import:
             loading.apply(call)
         later = [*(optimizer.apply for optimizer in self._optimizers), *self._states.after_weights]
         peers.agree(call, partial(run_all, later), CheckpointError)
+        self._states.restore_averages(peers, call)
         for state in self._contents.step_states():
             state.unfinished_step, state.latest = False, (0, False)
 

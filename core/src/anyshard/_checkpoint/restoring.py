@@ -16,7 +16,7 @@ from anyshard._checkpoint.manifest import Key
 from anyshard._checkpoint.metadata import read_metadata
 from anyshard._checkpoint.reader import Reader
 from anyshard._distributed.peers import Peers
-from anyshard._ema import EMA, averages_of
+from anyshard._ema.average import EMA, averages_of, writing_averages
 from anyshard._errors import CheckpointError, StateError, listing
 from anyshard._facade.view import ModelView
 from anyshard._optim import optimizer_state, state_trees
@@ -35,6 +35,8 @@ class Restore:
         self._reader, self._contents, self._peers = reader, contents, peers
         self._wanted: list[Wanted] = []
         self._fills: list[Callable[[], tuple[Wanted, torch.Tensor]]] = []
+        self._average_fills: list[Callable[[], tuple[Wanted, torch.Tensor]]] = []
+        """They come after the others, since a teacher's may be of the same memory."""
         self._unused_memory: list[tuple[Wanted, torch.Tensor]] = []
         """What can be filled as it is verified, and so is read once."""
         self._user_states: list[Callable[[], object]] = []
@@ -65,6 +67,9 @@ class Restore:
         with ExitStack() as stack:
             for view, names in self._written:
                 stack.enter_context(view.writing(call, names))
+            for state in self._contents.states.values():
+                if isinstance(state, EMA):
+                    stack.enter_context(writing_averages(state, call))
             self._peers.agree(call, partial(run_all, self._reads), CheckpointError)
         for state in self._contents.step_states():
             state.unfinished_step, state.latest = False, (0, False)
@@ -79,7 +84,8 @@ class Restore:
 
     def _fill(self) -> None:
         try:
-            self._reader.ranges.read([fill() for fill in self._fills])
+            for fills in filter(None, (self._fills, self._average_fills)):
+                self._reader.ranges.read([fill() for fill in fills])
         except CheckpointError as error:
             raise CheckpointError(
                 f"The checkpoint could not be read again once it was verified, so the model is "
@@ -98,6 +104,7 @@ class Restore:
         self, prefix: Key, shards: dict[str, Shard], excused: Collection[str] = ()
     ) -> None:
         saved = self._reader.manifest.under(*prefix)
+        fills = self._average_fills if prefix[0] == "states" else self._fills
         if missing := [key for key in shards if (key,) not in saved and key not in excused]:
             raise StateError(f"{manifest.label(prefix)} lacks {listing(missing)}.")
         self.unclaimed |= {(*prefix, *key) for key in saved if key[0] not in shards}
@@ -110,7 +117,7 @@ class Restore:
                 )
             self.claimed.add((*prefix, key))
             self._wanted.append(self._reader.plan((*prefix, key), shard.region))
-            self._fills.append(partial(tuple, (self._wanted[-1], shard.data)))  # type: ignore[arg-type]
+            fills.append(partial(tuple, (self._wanted[-1], shard.data)))  # type: ignore[arg-type]
 
     def _plan_model(self, title: str, view: ModelView) -> None:
         entry = self._entry("models", title)

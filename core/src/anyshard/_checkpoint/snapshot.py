@@ -12,7 +12,7 @@ import torch
 from anyshard._checkpoint.contents import Contents, Listing, Piece
 from anyshard._checkpoint.manifest import Key
 from anyshard._distributed.peers import Peers
-from anyshard._ema import EMA, averages_of
+from anyshard._ema.average import EMA, own_tensors
 from anyshard._optim import optimizer_state
 from anyshard._optim.optimizer import binding_of
 from anyshard._proxies import write_barrier
@@ -36,7 +36,8 @@ class Snapshot:
         # Before the listing, which makes further views.
         states = list(_state_tensors(contents))
         guarded = [t for t, is_ours in states if is_ours and write_barrier.can_guard(t)]
-        weights = [p for view in contents.views().values() for p in watched_pieces(view.session)]
+        views = (*contents.views().values(), *contents.teachers())
+        weights = [p for view in views for p in watched_pieces(view.session)]
         watched = set(map(id, (*guarded, *weights)))
         listing = contents.listing(peers)
         alike = {id(shard.data) for _, shard in listing.alike}
@@ -106,4 +107,4 @@ def _state_tensors(contents: Contents) -> Iterator[tuple[torch.Tensor, bool]]:
         yield from ((tensor, is_ours) for tensor in optimizer_state.tensors(bound))
     for state in contents.states.values():
         if isinstance(state, EMA):
-            yield from ((shard.data, True) for shard in averages_of(state).values())
+            yield from ((tensor, True) for tensor in own_tensors(state))

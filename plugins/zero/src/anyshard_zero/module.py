@@ -157,7 +157,8 @@ class ZeroModule(nn.Module):
         for name, (rounded, master) in self._frozen_masters.items():
             if name in names:
                 rounded.copy_(master)
-        if self._partitions is not None:
+        # Stages 1 and 2 would gather every partition, though none was written.
+        if self._partitions is not None and not self._parameters_by_name.keys().isdisjoint(names):
             self._partitions.publish()
 
     def destroy(self) -> None:

@@ -1,0 +1,1 @@
+"""An exponential moving average of parameters, kept on shards or in a second model."""
