@@ -206,6 +206,16 @@ def test_a_pipeline_s_components_share_one_file(backend, tmp_path):
     assert_same_outputs(again, expected["text_encoder"], "clip")
 
 
+@pytest.mark.parametrize("option", ["use_dora", "use_rslora"])
+def test_a_text_encoder_s_options_are_kept(option, tmp_path):
+    options = {option: True, "alpha_pattern": {"q_proj": 1}, "rank_pattern": {"out_proj": 3}}
+    anyshard.export_adapter({"text_encoder": (model := adapted("clip", **options))}, tmp_path)
+    (stock := pipeline(UNET, text_encoder=base("clip"))).load_lora_weights(tmp_path)
+    anyshard.load_weights(again := adapted("clip", 2, **options), tmp_path)
+    for loaded in (stock.text_encoder, again):
+        assert_same_outputs(loaded, model, "clip")
+
+
 def test_components_that_look_alike_must_be_named(tmp_path):
     models = {"transformer": adapted(SD3), "transformer_2": adapted(SD3, 2)}
     anyshard.export_adapter(models, tmp_path)

@@ -20,6 +20,7 @@ CONFIGS = "lora_adapter_metadata"
 
 _KINDS = {"LORA": ".lora_", "LOKR": ".lokr_"}
 """Those that diffusers loads, with what marks their keys."""
+_MAGNITUDE = ".lora_magnitude_vector"
 _MATRIX = re.compile(r"\.(lora_[AB]|(lora|lora_linear_layer)\.(down|up))\.weight$")
 
 
@@ -52,6 +53,11 @@ def plan(views: Mapping[str, ModelView]) -> AdapterFile:
         tensors, mark = packaging.tensor_keys(view), _KINDS[config.peft_type.value]
         for name, key in adapters.trained_keys(view).items():
             saved = f"{component}.{name.removeprefix(PEFT_PREFIX)}"
+            if saved.endswith(_MAGNITUDE) and packaging.is_transformers(
+                packaging.base_of(view.root)
+            ):
+                # transformers loads a text encoder's, and misses DoRA's under PEFT's own name.
+                saved += ".weight"
             keys[saved] = f"{component}.{key}"
             if key in tensors and mark not in saved:
                 others.append(saved)
@@ -126,7 +132,7 @@ def _spelt(key: str, root: Any) -> str:
         key = key.removeprefix("text_model.")
     key = re.sub(r"\.(lora|lora_linear_layer)\.down\.", ".lora_A.", key)
     key = re.sub(r"\.(lora|lora_linear_layer)\.up\.", ".lora_B.", key)
-    return key.removeprefix(PEFT_PREFIX)
+    return key.removeprefix(PEFT_PREFIX).replace(f"{_MAGNITUDE}.weight", _MAGNITUDE)
 
 
 def _settings(source: Source, start: str, root: Any) -> dict[str, Any]:
