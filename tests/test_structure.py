@@ -61,7 +61,7 @@ NOT_OURS = {
     *(("internals.py", name) for name in ("_handle", "_local_tensor", "_shapes", "_tensors")),
     *(("own_loading.py", name) for name in ("_load_from_state_dict", "_metadata", "_version")),
     ("quantized.py", "_apply"),
-    ("step_sync.py", "_version"),
+    *((file, "_version") for file in ("step_sync.py", "lending.py", "double_backward.py")),
 }
 
 

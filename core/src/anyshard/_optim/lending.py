@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn, cast
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,9 @@ from anyshard._patching import shadowed
 from anyshard._proxies import parameters as proxies
 from anyshard._shards.gathering import Gathering
 from anyshard._training import global_hooks
+
+if TYPE_CHECKING:
+    from anyshard._training.session import TrainingSession
 
 _ALIGNMENT = 64
 
@@ -61,6 +64,8 @@ class Lending:
             wholes = {key: view for key, view in wholes.items() if key in changing}
             if wholes:
                 stack.enter_context(self._on_wholes(wholes, gradients or {}))
+            if bound.differs_in_step:
+                stack.enter_context(self._outdating_graphs(changing))
             if bound.widened and not bound.steps_in_batches:
                 narrow = (view for key, view in _trained(bound.widened).items() if key in changing)
                 stack.enter_context(widening.widened(bound, narrow))
@@ -97,6 +102,18 @@ class Lending:
         return [
             (s, [v.shard.name for v in views if v.session is s]) for s, _ in self._bound.members
         ]
+
+    @contextmanager
+    def _outdating_graphs(self, keys: Collection[str]) -> Iterator[None]:
+        """Autograd counts no write through `.data`, so after such a step an old graph runs on."""
+        views = [self._bound.parameters[key] for key in keys]
+        holders = [view.holder for view in views if view.is_stepped_here]
+        before = [holder._version for holder in holders]
+        yield
+        if any(holder._version != old for holder, old in zip(holders, before, strict=True)):
+            for session, names in self._by_session(keys):
+                if session.owned:
+                    cast("TrainingSession", session).outdate_graphs(set(names))
 
     @contextmanager
     def _failing_together(self) -> Iterator[None]:

@@ -94,6 +94,8 @@ class ParameterHooks:
         self._weights, self._gradients, self._parameters = weights, gradients, session.parameters
         self._thawed, self._scale, self._installed = thawed, scale, installed
         self._hooked: dict[str, torch.Tensor] = {}
+        self._flats: dict[str, torch.Tensor] = {}
+        """For a parameter that forward gets as a view, what it is a view of."""
         self._before: dict[str, Any] = {}
         """By name, the proxy's live table of `register_hook`."""
         self._after: dict[str, Any] = {}
@@ -159,6 +161,7 @@ class ParameterHooks:
                 self._installed.enter_context(tensor.register_post_accumulate_grad_hook(take))
                 self._thawed.taken.add(name)
         elif parameter.requires_grad:
+            self._flats[name] = tensor if tensor._base is None else tensor._base
             self._watcher._watch_view(name, tensor, weakly(self._run_before, name))
         else:
             # A frozen view of a trainable flat parameter.
@@ -193,6 +196,17 @@ class ParameterHooks:
         for hook in list(hooks.values()):
             result = result if (changed := hook(result)) is None else changed
         return result.to(gradient.dtype)
+
+    def outdate(self, names: Collection[str]) -> None:
+        """Have autograd refuse an older graph that saved these weights, as it does in one process.
+
+        A step writes the masters, which it does not see. Views of one tensor share a version.
+        """
+        stepped = {self._hooked[name] for name in names if name in self._hooked}
+        if self._flats:
+            others = {flat for name, flat in self._flats.items() if name not in names}
+            stepped |= {self._flats[name] for name in names if name in self._flats} - others
+        torch.autograd.graph.increment_version(stepped)
 
     def run_after(self, names: Collection[str]) -> None:
         """Only when the pass has ended does an engine have the gradient that these hooks expect."""

@@ -423,6 +423,10 @@ class TrainingSession(Session):
         self._whole.note_step()
         self._state.advance(Event.STEP)
 
+    def outdate_graphs(self, names: Collection[str]) -> None:
+        if self.weights.proxies:
+            self._parameter_hooks.outdate(names)
+
     def used_gradients(self) -> Mapping[str, torch.Tensor]:
         """A rank with no piece of one gets an empty tensor."""
         if self._state.current is State.ACCUMULATING:

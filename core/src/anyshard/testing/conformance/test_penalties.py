@@ -256,3 +256,26 @@ def test_a_gan_resumes_on_another_backend(backend, tmp_path):
         for key, model in gan.models.items():
             assert_close(model.state_dict(), plain.models[key].state_dict(), f"The {key}")
     assert done == 4
+
+
+@on_ranks(hooks="wrap, publish")
+def test_a_step_between_forward_and_backward(backend):
+    def both():
+        return nn.ModuleDict({"generator": generator(), "critic": critic()})
+
+    twin = Twin(backend, both, lambda model: sgd(model.critic))
+    for model, optimizer in ((twin.plain, twin.plain_optimizer), (twin.model, twin.optimizer)):
+        fake = model.generator(batch(0))
+        model.critic(fake.detach()).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        # The generator's graph is older than the step, but has none of the critic's weights.
+        model.critic(fake).mean().backward()
+    twin.share_gradients()
+
+    twin = Twin(backend)
+    loss = squared_error(twin.model, batch(0))
+    loss.backward(retain_graph=True)
+    twin.optimizer.step()
+    with pytest.raises(RuntimeError, match=r"modified by an inplace|modified inplace"):
+        loss.backward()
