@@ -32,18 +32,19 @@ test-quick: .venv/installed-dev
 sweep: .venv/installed-dev
 	ANYSHARD_SWEEP=1 ANYSHARD_ORDERS=144 $(BIN)/python $(PYTEST) \
 	  tests/test_call_orders.py tests/test_architectures.py tests/test_optimizer_sweep.py \
-	  tests/test_export_architectures.py
+	  tests/test_export_architectures.py tests/test_diffusion_context.py
 
 demo-simulated-gpu: .venv/installed
 	$(SIMULATED) examples/demo.py --device cuda $(if $(TEXT),--text '$(TEXT)')
 
 test-simulated-gpu: .venv/installed-dev
 	$(SIMULATED) $(GPU_SUITE) tests/test_trainers_on_gpus.py tests/test_estimates_on_gpus.py \
+	  tests/test_context_memory.py \
 	  tests/test_optimizer_classes.py::test_it_equals_one_process_on_every_engine_and_across_resumes
 
 test-simulated-gpu-slice: .venv/installed-dev
 	$(SIMULATED) $(GPU_SUITE).test_devices $(addprefix $(CONFORMANCE).test_,step step_on changing_runs background_saves) \
-	  tests/test_estimates_on_gpus.py::test_one_case_of_each_engine
+	  tests/test_estimates_on_gpus.py::test_one_case_of_each_engine tests/test_context_memory.py
 
 # It installs nothing from an index, so it takes whichever Python has torch for the GPUs.
 test-gpu:

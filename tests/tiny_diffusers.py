@@ -104,13 +104,116 @@ def seed_of(x):
 
 
 def denoising_loss(family, model, x, rank=0, **shape):
-    output = model(**inputs(family, seed_of(x), device=x.device, **shape))[0].float()
-    # A target that differs by position notices parts that were joined in the wrong order.
-    target = torch.arange(output.numel(), device=x.device).view(output.shape).sin()
-    return (output - target).square().mean()
+    return error_of(model(**inputs(family, seed_of(x), device=x.device, **shape))[0])
+
+
+def error_of(output):
+    """A target that differs by position notices parts that were joined in the wrong order."""
+    target = torch.arange(output.numel(), device=output.device).view(output.shape).sin()
+    return (output.float() - target).square().mean()
 
 
 def twin_arguments(family, **changes):
     """For the conformance suite's `Twin`."""
     build = functools.partial(tiny, family, **changes)
     return {"build": build, "loss": functools.partial(denoising_loss, family), **settings(family)}
+
+
+# The other families that declare a plan. Each has 15 tokens in its longest sequence, and 5 of text.
+
+
+def _other(name, **config):
+    config = _SMALL | {"in_channels": CHANNELS} | config
+    return lambda **changes: getattr(diffusers, name)(**config | changes)
+
+
+def _tokens(noise, **more):
+    given = {"hidden_states": noise(2, 15, CHANNELS), "timestep": noise(2).abs() / 1000}
+    return given | {"encoder_hidden_states": noise(2, 5, TEXT_WIDTH)} | more
+
+
+def _video(noise, **more):
+    return _tokens(noise, hidden_states=noise(2, CHANNELS, 3, 2, 10), **more)
+
+
+def _packed(noise, **indices):
+    return {
+        "hidden_states": noise(2, 6 if "audio_indices" in indices else 10, 4 * CHANNELS),
+        "encoder_hidden_states": noise(2, 5, TEXT_WIDTH),
+        "timestep": noise(2).abs(),
+        "timestep_indices": torch.arange(15) // 9,
+        "token_tags": torch.arange(15) // 5,
+        "position_ids": noise(15, 3),
+        "text_indices": torch.arange(5),
+    } | indices
+
+
+def _ltx2(noise):
+    return _tokens(
+        noise,
+        audio_hidden_states=noise(2, 9, CHANNELS),
+        audio_encoder_hidden_states=noise(2, 5, TEXT_WIDTH),
+        encoder_attention_mask=padding_mask(2, 5),
+        audio_encoder_attention_mask=padding_mask(2, 5),
+        num_frames=3,
+        height=1,
+        width=5,
+        audio_num_frames=9,
+    )
+
+
+_ROPE = {"axes_dims_rope": (4, 4, 4), "joint_attention_dim": TEXT_WIDTH}
+_LIKE_WAN = {"out_channels": CHANNELS, "text_dim": TEXT_WIDTH, "freq_dim": 8, "ffn_dim": 20}
+_MINIMAX = {"hidden_size": 16, "ffn_dim": 20, "text_dim": TEXT_WIDTH, "freq_dim": 8}
+_MINIMAX |= {"time_embed_hidden_dim": 8, "time_embed_dim": 8, "rope_freq_dim": 2}
+_LTX2 = {"out_channels": CHANNELS, "cross_attention_dim": 24, "caption_channels": TEXT_WIDTH}
+_LTX2 |= {"audio_in_channels": CHANNELS, "audio_out_channels": CHANNELS}
+_LTX2 |= {"audio_num_attention_heads": 2, "audio_attention_head_dim": 4}
+OTHERS = {
+    "chronoedit": (_other("ChronoEditTransformer3DModel", **_LIKE_WAN), _video),
+    "flux2": (
+        _other("Flux2Transformer2DModel", num_single_layers=1, guidance_embeds=False, **_ROPE),
+        lambda noise: _tokens(noise, img_ids=noise(2, 15, 3), txt_ids=noise(2, 5, 3)),
+    ),
+    "helios": (
+        _other(
+            "HeliosTransformer3DModel",
+            rope_dim=(4, 4, 4),
+            has_multi_term_memory_patch=False,
+            **_LIKE_WAN,
+        ),
+        _video,
+    ),
+    "ltx2": (_other("LTX2VideoTransformer3DModel", audio_cross_attention_dim=8, **_LTX2), _ltx2),
+    "minimax": (
+        _other("MiniMaxH3Transformer3DModel", audio_in_channels=3, **_MINIMAX),
+        lambda noise: _packed(
+            noise,
+            audio_hidden_states=noise(2, 4, 3),
+            video_indices=torch.arange(5, 11),
+            audio_indices=torch.arange(11, 15),
+        ),
+    ),
+    "minimax_image": (
+        _other("MiniMaxH3ImageTransformer2DModel", num_pdd_heads=1, **_MINIMAX),
+        lambda noise: _packed(noise, image_indices=torch.arange(5, 15), pdd_step_index=0),
+    ),
+    "pan2": (
+        _other(
+            "PAN2Transformer3DModel",
+            out_channels=CHANNELS,
+            num_refiner_layers=1,
+            text_embed_dim=TEXT_WIDTH,
+            rope_axes_dim=(4, 4, 4),
+        ),
+        _video,
+    ),
+    "qwenimage": (
+        _other("QwenImageTransformer2DModel", out_channels=1, zero_cond_t=True, **_ROPE),
+        lambda noise: _tokens(
+            noise,
+            encoder_hidden_states_mask=padding_mask(2, 5),
+            img_shapes=[[(1, 3, 3), (1, 2, 3)]] * 2,
+        ),
+    ),
+}

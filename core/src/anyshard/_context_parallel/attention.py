@@ -12,7 +12,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from anyshard._context_parallel import exchange, replicas
 from anyshard._context_parallel import layout as layouts
 from anyshard._context_parallel.layout import Layout
-from anyshard._context_parallel.marks import CUT, Marks, Positions, along
+from anyshard._context_parallel.marks import CUT, POOLED, Marks, Positions, along
+from anyshard._context_parallel.tracking import pooling_refused
 from anyshard._distributed.peers import Peers
 from anyshard._errors import UnsupportedError
 
@@ -52,6 +53,8 @@ class ExactAttention:
         if not layouts.is_split(rows + columns):
             return scaled_dot_product_attention(query, key, value, attn_mask, **options)
         self.exchanges += layouts.is_split(columns)
+        if attn_mask is not None:
+            attn_mask = _compact(attn_mask, len(query), layouts.total_length(rows))
         if layouts.is_split(columns) or is_causal:
             if attn_mask is not None:
                 attn_mask = self._whole_mask(attn_mask, rows, columns)
@@ -70,6 +73,8 @@ class ExactAttention:
     ) -> tuple[Layout, Layout]:
         found = [self._marks.find(tensor) for tensor in (query, key, value)]
         rows, keys, values = map(along, (query, key, value), found, [_POSITIONS] * 3)
+        if POOLED in found:
+            raise pooling_refused()
         self._require_no_cut(sequences, CUT in found, [rows, keys, values])
         if keys and values and keys != values:
             raise UnsupportedError(
@@ -127,13 +132,12 @@ class ExactAttention:
         raise UnsupportedError(
             f"The {role} of an attention differ between the context ranks, with {lengths} "
             "positions, and it cannot be told which of those are split. They were pooled or "
-            "cached, or made by code that cannot be followed, such as a compiled block or a "
+            "cached, or made by code that cannot be followed, such as a "
             "fused kernel. In context_plan, add a gather point before that step and a split point "
             "after it, and use no key-value cache."
         )
 
     def _whole_mask(self, mask: torch.Tensor, rows: Layout, columns: Layout) -> torch.Tensor:
-        mask = _compact(mask)
         for dim, layout in ((-2, rows), (-1, columns)):
             if mask.shape[dim] not in (1, layouts.total_length(layout)):
                 self._require_split_mask(mask, dim, layout)
@@ -141,7 +145,6 @@ class ExactAttention:
         return mask
 
     def _own_rows(self, mask: torch.Tensor, rows: Layout) -> torch.Tensor:
-        mask = _compact(mask)
         if mask.shape[-2] == layouts.total_length(rows):
             return layouts.take_part(mask, -2, rows, self._group)
         if mask.shape[-2] != 1:
@@ -222,7 +225,12 @@ def _padded(tensor: torch.Tensor, ranks: int, value: int) -> torch.Tensor:
     return pad(tensor, (0, 0, 0, 0, 0, missing), value=value) if missing else tensor
 
 
-def _compact(mask: torch.Tensor) -> torch.Tensor:
-    """A mask that was expanded over the queries is one of the keys alone."""
+def _compact(mask: torch.Tensor, batch: int, queries: int) -> torch.Tensor:
+    """With a single row, if it is a mask of the keys alone."""
     mask = torch.atleast_2d(mask)
-    return mask if mask.stride(-2) else mask.narrow(-2, 0, 1)
+    if not mask.stride(-2):
+        return mask.narrow(-2, 0, 1)
+    # diffusers reshapes one of (batch, keys) itself, but only if it is as long as this rank's keys.
+    if mask.ndim == 2 and len(mask) == batch != queries:
+        return mask[:, None, None]
+    return mask

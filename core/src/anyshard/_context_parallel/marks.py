@@ -29,11 +29,14 @@ LOST = Positions(-1, ())
 """Of a tensor that comes from a split one by a step that could not be followed."""
 CUT = Positions(-2, ())
 """Of one that holds some of this rank's part, which is other positions on each rank."""
+POOLED = Positions(-3, ())
+"""Of one that sums over this rank's positions, where one process would sum over all."""
 
 
 class _Mark(NamedTuple):
     positions: Positions
     stride: int
+    """In bytes, since a view may have another dtype, as with complex rotary positions."""
     forward: int
 
 
@@ -44,8 +47,9 @@ class Marks:
         self.recomputing = False
 
     def put(self, tensor: torch.Tensor, positions: Positions) -> None:
-        """Unless the positions are lost or cut, the tensor must start where its storage does."""
+        """If the positions are known, the tensor must start where its storage does."""
         stride = tensor.stride(positions.dim) * positions.inner if positions.layout else 0
+        stride *= tensor.element_size()
         if (storage := storage_of(tensor)) is not None:
             setattr(storage, _ATTRIBUTE, _Mark(positions, stride, self.forward))
 
@@ -61,8 +65,9 @@ class Marks:
         if mark.forward != self.forward and not self.recomputing:
             return LOST
         if not mark.stride:
-            return CUT if mark.positions is CUT else LOST
-        return _in_view(tensor, mark.stride, mark.positions.layout)
+            return LOST if mark.positions.layout else mark.positions
+        step, rest = divmod(mark.stride, tensor.element_size())
+        return CUT if rest else _in_view(tensor, step, mark.positions.layout)
 
 
 def storage_of(tensor: Any) -> torch.UntypedStorage | None:

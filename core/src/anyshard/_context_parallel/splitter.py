@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from anyshard._context_parallel import diffusers_models, replicas
 from anyshard._context_parallel import layout as layouts
 from anyshard._context_parallel.attention import ExactAttention
-from anyshard._context_parallel.marks import CUT, LOST, Marks, Positions, along
+from anyshard._context_parallel.marks import LOST, Marks, Positions, along
 from anyshard._context_parallel.points import Point, of_plan
 from anyshard._context_parallel.tracking import Tracker
 from anyshard._errors import ConfigError, UnsupportedError, listing
@@ -83,6 +83,8 @@ class Splitter:
     ) -> None:
         """`owners` declared the points, which apply only inside their forward."""
         self._model, self._owners, self._group, self._device = model, owners, group, device
+        inside = {module for owner in owners or [model.root] for module in owner.modules()}
+        self._covered = {path: module for path, module in model.modules.items() if module in inside}
         self._points: dict[nn.Module, list[Point]] = defaultdict(list)
         for point in points:
             self._points[point.module].append(point)
@@ -90,7 +92,7 @@ class Splitter:
         self._attention = ExactAttention(self._marks, group)
         self._mode = _Interception(self._attend, Tracker(self._marks, group).run)
         self._progress = _Progress()
-        self._in_call = self._running = self._mode_on = False
+        self._in_call = self._running = False
         self._latest: _Progress | None = None
         """The last forward that a backward may follow. None if it ran whole, as in summon."""
         self._unchecked_calls = _CHECKED_CALLS
@@ -142,11 +144,18 @@ class Splitter:
         forward = own or functools.partial(type(owner).forward, owner)
         if owner not in self._owners:
             return forward(*args, **kwargs)
-        if not (self._in_call or self._mode_on):
-            self._on_call(owner, args, kwargs)
+        context: AbstractContextManager[None]
+        if self._mode.is_on:
+            context = nullcontext()
+        elif in_backward() and self._latest is not None:
+            context = self._as_before(_Progress())
+        elif self._in_call:
+            context = self._forward_pass()
+        else:
+            self._note_whole_forward()
             return forward(*args, **kwargs)
         try:
-            with nullcontext() if self._mode_on else self._forward_pass():
+            with context:
                 args, kwargs = self._on_inputs(owner, *self._on_call(owner, args, kwargs))
                 output = self._on_output(owner, args, forward(*args, **kwargs))
                 self._require_gathered(output)
@@ -166,11 +175,11 @@ class Splitter:
 
     @eager
     def _begin(self) -> torch.Tensor:
-        diffusers_models.require_plain_attention(self._model.modules)
+        diffusers_models.require_plain_attention(self._covered)
         self._running = True
         self._attention.begin_forward()
         self._marks.forward += 1
-        self._advance(_Progress())
+        self._progress = _Progress()
         return replicas.generator_of(self._device).get_state()
 
     @eager
@@ -186,11 +195,6 @@ class Splitter:
                 "and in diffusers, the attention backend 'native'."
             )
 
-    def _advance(self, progress: _Progress) -> None:
-        self._progress = progress
-        self._mode.follows_compiled_code = len(progress.split | progress.too_short) > 1
-
-    @eager
     def _attend(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         sequences = frozenset() if self._progress.gathered else self._progress.split
         return self._attention(sequences, *args, **kwargs)
@@ -205,27 +209,25 @@ class Splitter:
 
     @contextmanager
     def _intercepting(self) -> Iterator[None]:
-        if self._mode_on:
+        if self._mode.is_on:
             yield
             return
-        self._mode_on, self._marks.recomputing = True, not self._running
+        self._mode.is_on, self._marks.recomputing = True, not self._running
         try:
             with self._mode:
                 yield
         finally:
-            self._mode_on = self._marks.recomputing = False
+            self._mode.is_on = self._marks.recomputing = False
 
     # Recomputation
 
     def recomputing(self) -> AbstractContextManager[None]:
         """Called in a checkpointed forward; gives the context for running it again."""
-        if self._mode_on:
-            return self._as_before(self._progress)
-        return self._as_before(_Progress()) if self._in_call else nullcontext()
+        return self._as_before(self._progress) if self._mode.is_on else nullcontext()
 
     @contextmanager
     def _as_before(self, progress: _Progress) -> Iterator[None]:
-        self._advance(progress)
+        self._progress = progress
         with self._intercepting():
             yield
 
@@ -233,8 +235,12 @@ class Splitter:
     def _on_recompute(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         """For checkpointing that the model does by itself."""
         stack = open_stack(module)
-        if in_backward() and not self._mode_on and self._latest is not None:
+        if in_backward() and not self._mode.is_on and self._latest is not None:
             stack.enter_context(self._as_before(self._latest._replace(gathered=False)))
+
+    def _note_whole_forward(self) -> None:
+        if torch.is_grad_enabled() and not in_backward():
+            self._latest = None
 
     # The points
 
@@ -242,9 +248,8 @@ class Splitter:
     def _on_call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if module is not self._model.root and module not in self._owners:
             return args, kwargs
-        if not self._mode_on:
-            if torch.is_grad_enabled() and not in_backward():
-                self._latest = None
+        if not self._mode.is_on:
+            self._note_whole_forward()
             return args, kwargs
         if not self._gathers:
             # The loss is this rank's own, and so may be its labels.
@@ -278,7 +283,7 @@ class Splitter:
         return output
 
     def _active_points(self, module: nn.Module, *, outputs: bool) -> list[Point]:
-        points = self._points.get(module, []) if self._mode_on else []
+        points = self._points.get(module, []) if self._mode.is_on else []
         return [point for point in points if (point.argument == "output") == outputs]
 
     def _change(self, point: Point, tensor: torch.Tensor) -> torch.Tensor:
@@ -288,7 +293,8 @@ class Splitter:
 
     def _split(self, point: Point, tensor: torch.Tensor) -> torch.Tensor:
         ranks, total, progress = self._group.size(), tensor.shape[point.dim], self._progress
-        if self._marks.find(tensor) not in (None, LOST, CUT):
+        found = self._marks.find(tensor)
+        if found is not None and found.layout:
             raise ConfigError(
                 f"{point.name!r} comes from an earlier split. Split each tensor once, along its "
                 "sequence."
@@ -299,9 +305,9 @@ class Splitter:
                     f"{point.name!r} has {total} positions; context={ranks} needs at least "
                     f"{2 * ranks}."
                 )
-            self._advance(progress._replace(too_short=progress.too_short | {total}))
+            self._progress = progress._replace(too_short=progress.too_short | {total})
             return tensor
-        self._advance(progress._replace(split=progress.split | {total}, gathered=False))
+        self._progress = progress._replace(split=progress.split | {total}, gathered=False)
         layout = layouts.split(total, self._group)
         part = layouts.take_part(tensor, point.dim, layout, self._group)
         self._marks.put(part, Positions(point.dim % part.ndim, layout))
@@ -323,7 +329,7 @@ class Splitter:
                 f"{point.name!r} is {tuple(tensor.shape)}: not split along dimension {point.dim}. "
                 "Gather it before its positions are sliced or reshaped."
             )
-        self._advance(progress._replace(gathered=True))
+        self._progress = progress._replace(gathered=True)
         whole = layouts.make_whole(tensor, point.dim, layout, self._group)
         self._marks.remove(whole)
         return whole
@@ -334,19 +340,23 @@ class _Interception(TorchFunctionMode):
 
     def __init__(self, attend: Callable[..., Any], track: Callable[..., Any]) -> None:
         super().__init__()
-        self._attend, self._track, self._track_eagerly = attend, track, eager(track)
-        self.follows_compiled_code = False
-        """That takes it out of its graph. With one sequence, attention can do without marks."""
+        self._attend, self._track = attend, track
+        self.is_on = False
 
+    @eager
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Marks cannot be followed through a compiled graph, so each operation breaks it."""
         kwargs = kwargs or {}
-        if func is scaled_dot_product_attention:
-            return self._attend(*args, **kwargs)
-        if not torch.compiler.is_compiling():
+        if not self.is_on:
+            return func(*args, **kwargs)
+        # After a graph break, torch leaves the mode on for our own operations too.
+        self.is_on = False
+        try:
+            if func is scaled_dot_product_attention:
+                return self._attend(*args, **kwargs)
             return self._track(func, args, kwargs)
-        if self.follows_compiled_code:
-            return self._track_eagerly(func, args, kwargs)
-        return func(*args, **kwargs)
+        finally:
+            self.is_on = True
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from anyshard._context_parallel import layout as layouts
-from anyshard._context_parallel.marks import CUT, LOST, Marks, Positions, along, storage_of
+from anyshard._context_parallel.marks import LOST, POOLED, Marks, Positions, along, storage_of
 from anyshard._errors import UnsupportedError
 
 Found = list[tuple[torch.Tensor, Positions]]
@@ -20,6 +20,8 @@ Found = list[tuple[torch.Tensor, Positions]]
 _ELEMENTWISE = {"and", "or", "xor", "truediv", "floordiv", "mod", "polar", "complex"}
 _CONCATENATING = {"cat", "concat", "concatenate"}
 _RESHAPING = {"reshape", "reshape_as", "flatten", "ravel"}
+_REDUCING = {"sum", "mean", "amax", "amin", "var", "std", "cumsum", "logsumexp", "softmax"}
+_MULTIPLYING = {"matmul", "bmm", "baddbmm"}
 # These take only a dtype, device or shape from their other arguments.
 _CONVERTING = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 
@@ -38,7 +40,12 @@ class Tracker:
         if not found:
             return func(*args, **kwargs)
         known = [(tensor, positions) for tensor, positions in found if positions.layout]
-        unknown = CUT if any(positions is CUT for _, positions in found) else LOST
+        # Of lost, cut and pooled, the worst sorts first.
+        unknown = min(LOST, *(positions for _, positions in found))
+        if any(_pools(name, *each, args, kwargs) for each in known):
+            known, unknown = [], POOLED
+        if is_elementwise and known and unknown is POOLED:
+            raise pooling_refused()
         if is_elementwise and known and len(given) > 1:
             line_up = functools.partial(self._lined_up, *known[0])
             args = [*args[:is_in_place], *map(line_up, args[is_in_place:])]
@@ -128,6 +135,26 @@ def _tensors(values: Iterable[Any]) -> list[torch.Tensor]:
         elif isinstance(value, list | tuple):
             found += [item for item in value if isinstance(item, torch.Tensor)]
     return found
+
+
+def _pools(name: str, tensor: torch.Tensor, positions: Positions, args: Any, kwargs: Any) -> bool:
+    """Whether the operation sums over the positions. Counts, as a router makes them, may."""
+    dim = positions.dim - tensor.ndim
+    if name in _MULTIPLYING and len(args) > 1:
+        return (tensor is args[-2] and dim == -1) or (tensor is args[-1] and dim == -2)
+    if name not in _REDUCING or not tensor.is_floating_point():
+        return False
+    dims = args[1] if len(args) > 1 else kwargs.get("dim")
+    return not {dim, positions.dim}.isdisjoint(dims if isinstance(dims, list | tuple) else [dims])
+
+
+def pooling_refused() -> UnsupportedError:
+    return UnsupportedError(
+        "The model sums over a split sequence, and would get only this rank's part of the sum. "
+        "If that is attention, use scaled_dot_product_attention: in transformers, "
+        "attn_implementation='sdpa'. In context_plan, you can also move the split point after "
+        "that step, or add a gather point before it."
+    )
 
 
 def _carried(

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from anyshard._patching import shadowed
+from anyshard._patching import eager, shadowed
 from anyshard._training import libraries
 from anyshard._training.replay import Replay
 
@@ -22,9 +22,9 @@ Context = Callable[[], AbstractContextManager[Any]]
 def apply(module: nn.Module, device: torch.device, context: Context) -> Iterator[Replay]:
     """Recompute the module's forward during backward, inside what `context` gives in forward."""
     own, replay = vars(module).get("forward"), Replay(module)
-    with shadowed(
-        module, "forward", functools.partial(_checkpointed, module, own, device, context, replay)
-    ):
+    # torch cannot compile a checkpoint that has a context.
+    run = _checkpointed if context is nullcontext else _checkpointed_eagerly
+    with shadowed(module, "forward", functools.partial(run, module, own, device, context, replay)):
         yield replay
 
 
@@ -64,3 +64,8 @@ def _checkpointed(
     # torch keeps the random state only of devices that it finds among the positional arguments.
     marker = torch.empty(0, device=device)
     return checkpoint(lambda _, *given: run(*given), marker, *args, use_reentrant=False, **extra)
+
+
+@eager
+def _checkpointed_eagerly(*args: Any, **kwargs: Any) -> Any:
+    return _checkpointed(*args, **kwargs)

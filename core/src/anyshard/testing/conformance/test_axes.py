@@ -25,6 +25,40 @@ def test_a_tensor_plan_equals_one_process(backend):
     Twin(backend, mlp, tensor_plan={"up": ColwiseParallel(), "down": RowwiseParallel()}).train()
 
 
+class JointBlock(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.mix = nn.Linear(4, 12)
+
+    def forward(self, image, text):
+        tokens = self.mix(torch.cat([text, image])).view(1, -1, 6, 2).transpose(1, 2)
+        mixed = nn.functional.scaled_dot_product_attention(*tokens.chunk(3, dim=1))
+        mixed = mixed.transpose(1, 2).reshape(-1, 4)
+        return image + mixed[len(text) :], text + mixed[: len(text)]
+
+
+class Joint(nn.Module):
+    """A batch's five columns are its image tokens, and the first two are its text too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList([JointBlock(), JointBlock()])
+
+    def forward(self, x):
+        image, text = x.T, x.T[:2].cos()
+        for block in self.blocks:
+            image, text = block(image, text)
+        return image
+
+
+@on_ranks(hooks="wrap, gradients", applies=communicating)
+def test_a_context_plan_equals_one_process(backend):
+    anyshard.init(context=2)
+    plan = anyshard.ContextPlan(split={"blocks.0:image": 0}, gather={"output": 0})
+    for recompute in (False, True):
+        Twin(backend, Joint, context_plan=plan, checkpoint_activations=recompute).train()
+
+
 @on_ranks(hooks="wrap, gradients", needs="pipeline", applies=communicating)
 def test_the_norm_spans_pipeline_stages(backend):
     from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
