@@ -190,6 +190,18 @@ CALLS = {
         lambda noise: {"controlnet_block_samples": [noise(2, 15, 24)]},
         {},
     ),
+    "a whole bias for split text": (
+        "ltx",
+        {},
+        lambda noise: {"encoder_attention_mask": noise(2, 1, 7)},
+        {},
+    ),
+    "a joint mask with whole text": (
+        "cogvideox_rotary",
+        {},
+        lambda noise: {"attention_kwargs": {"attention_mask": noise(2, 22, 22)}},
+        {},
+    ),
     "three heads": ("flux", {"num_attention_heads": 3}, lambda _: {}, {}),
     "three heads and a mask for each": (
         "ltx",
@@ -337,18 +349,26 @@ def test_plans_that_cannot_be_right_are_refused_on_every_rank():
             model(**inputs(family, **shape))
 
 
-@pytest.mark.parametrize("family", list(tiny_diffusers.OTHERS))
-@on_ranks()
-def test_the_other_families_that_declare_a_plan(family):
-    anyshard.init(context=2)
+def other_twin(family, config=None, change=lambda noise: {}, **settings):
     build, call = tiny_diffusers.OTHERS[family]
 
     def loss(model, x, rank):
         generator = torch.Generator().manual_seed(tiny_diffusers.seed_of(x))
-        outputs = model(**call(lambda *size: torch.randn(size, generator=generator)))
-        return sum(map(tiny_diffusers.error_of, outputs.to_tuple()))
 
-    twin = Twin("fsdp2", lambda: tiny_diffusers.randomized(build()), loss=loss)
+        def noise(*size):
+            return torch.randn(size, generator=generator)
+
+        return sum(map(tiny_diffusers.error_of, model(**call(noise) | change(noise)).to_tuple()))
+
+    def recomputing():
+        model = tiny_diffusers.randomized(build(**config or {}))
+        model.enable_gradient_checkpointing()
+        return model
+
+    return Twin("fsdp2", recomputing, loss=loss, **settings)
+
+
+def assert_split_and_alike(twin):
     lengths = set()
     for module in twin.inner.modules():
         if isinstance(module, torch.nn.Linear):
@@ -356,3 +376,31 @@ def test_the_other_families_that_declare_a_plan(family):
     assert twin.backward() < 1e-5
     twin.share_gradients()
     assert 8 - twin.world.rank in lengths
+
+
+@pytest.mark.parametrize("family", list(tiny_diffusers.OTHERS))
+@on_ranks()
+def test_the_other_families_that_declare_a_plan(family):
+    anyshard.init(context=2)
+    assert_split_and_alike(other_twin(family))
+
+
+@on_ranks()
+def test_a_prompt_too_short_to_split_with_a_mask_that_the_model_makes():
+    def short(noise):
+        mask = torch.tensor([[True, False, False], [True, True, True]])
+        return {"encoder_hidden_states": noise(2, 3, 6), "encoder_hidden_states_mask": mask}
+
+    anyshard.init(context=2)
+    assert_split_and_alike(other_twin("qwenimage", change=short))
+
+
+@on_ranks()
+def test_a_declared_plan_that_does_not_fit_says_so_and_can_be_replaced():
+    anyshard.init(context=2)
+    config = {"rope_type": "split"}
+    with pytest.raises(RuntimeError, match="context_plan=False"):
+        other_twin("ltx2", config).backward()
+    plan = {"split": {"hidden_states": 1, "rope:output": 2, "cross_attn_rope:output": 2}}
+    plan["gather"] = {"proj_out:output": 1}
+    assert_split_and_alike(other_twin("ltx2", config, context_plan=plan))

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from anyshard._context_parallel import exchange, replicas
+from anyshard._context_parallel import diffusers_models, exchange, replicas
 from anyshard._context_parallel import layout as layouts
 from anyshard._context_parallel.layout import Layout
 from anyshard._context_parallel.marks import CUT, POOLED, Marks, Positions, along
@@ -23,8 +23,9 @@ _HEADS, _POSITIONS = -3, -2
 class ExactAttention:
     """`scaled_dot_product_attention`, for queries and keys that may each be split."""
 
-    def __init__(self, marks: Marks, group: dist.ProcessGroup) -> None:
-        self._marks, self._group = marks, group
+    def __init__(self, marks: Marks, group: dist.ProcessGroup, *, is_declared: bool) -> None:
+        """A model that declares its plan is written to make masks of this rank's keys."""
+        self._marks, self._group, self._is_declared = marks, group, is_declared
         self.exchanges = 0
         """Calls that had split keys."""
         self._met: set[frozenset[int]] = set()
@@ -54,7 +55,9 @@ class ExactAttention:
             return scaled_dot_product_attention(query, key, value, attn_mask, **options)
         self.exchanges += layouts.is_split(columns)
         if attn_mask is not None:
-            attn_mask = _compact(attn_mask, len(query), layouts.total_length(rows))
+            attn_mask = _compact(attn_mask)
+            if self._marks.find(attn_mask) is None:
+                attn_mask = diffusers_models.mask_as_meant(attn_mask, len(query), rows, columns)
         if layouts.is_split(columns) or is_causal:
             if attn_mask is not None:
                 attn_mask = self._whole_mask(attn_mask, rows, columns)
@@ -153,8 +156,8 @@ class ExactAttention:
 
     def _require_split_mask(self, mask: torch.Tensor, dim: int, layout: Layout) -> None:
         """Parts can be joined if they come from a split mask, and not from this rank's length."""
-        own = along(mask, self._marks.find(mask), dim)
-        if own is None or layouts.local_length(own) != layouts.local_length(layout):
+        is_part = along(mask, self._marks.find(mask), dim) or (self._is_declared and dim == -1)
+        if not is_part or mask.shape[dim] != layouts.local_length(layout):
             raise UnsupportedError(
                 f"The attention mask is {tuple(mask.shape)}, but must cover the whole "
                 f"sequence of {layouts.total_length(layout)}. Split after the mask is built, and "
@@ -225,12 +228,7 @@ def _padded(tensor: torch.Tensor, ranks: int, value: int) -> torch.Tensor:
     return pad(tensor, (0, 0, 0, 0, 0, missing), value=value) if missing else tensor
 
 
-def _compact(mask: torch.Tensor, batch: int, queries: int) -> torch.Tensor:
-    """With a single row, if it is a mask of the keys alone."""
+def _compact(mask: torch.Tensor) -> torch.Tensor:
+    """A mask that was expanded over the queries is one of the keys alone."""
     mask = torch.atleast_2d(mask)
-    if not mask.stride(-2):
-        return mask.narrow(-2, 0, 1)
-    # diffusers reshapes one of (batch, keys) itself, but only if it is as long as this rank's keys.
-    if mask.ndim == 2 and len(mask) == batch != queries:
-        return mask[:, None, None]
-    return mask
+    return mask if mask.stride(-2) else mask.narrow(-2, 0, 1)

@@ -1,12 +1,15 @@
-"""What diffusers' models say about themselves, read without importing the library."""
+"""What diffusers' models declare and how they attend, without importing the library."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
+from anyshard._context_parallel import layout as layouts
+from anyshard._context_parallel.layout import Layout
 from anyshard._context_parallel.points import Point, matching
 from anyshard._errors import UnsupportedError
 
@@ -66,3 +69,18 @@ def require_plain_attention(modules: Mapping[str, nn.Module]) -> None:
                 f"{path!r} has the attention backend {name!r}, which would see only a part of the "
                 "sequence. Call set_attention_backend('native'), or '_native_flash'."
             )
+
+
+def mask_as_meant(mask: torch.Tensor, batch: int, rows: Layout, columns: Layout) -> torch.Tensor:
+    """diffusers fits a whole mask to this rank's keys, in ways that one process would not.
+
+    Attention over the whole sequence could take neither of these shapes.
+    """
+    keys = layouts.total_length(columns)
+    if layouts.is_split(columns) and mask.shape[-1] == keys + layouts.local_length(columns):
+        # It pads a mask that is not as long as the keys by their length.
+        mask = mask[..., :keys]
+    if mask.ndim == 2 and len(mask) == batch != layouts.total_length(rows):
+        # It reshapes a mask of (batch, keys) only if it is as long as the keys.
+        mask = mask[:, None, None]
+    return mask

@@ -89,7 +89,7 @@ class Splitter:
         for point in points:
             self._points[point.module].append(point)
         self._marks = Marks()
-        self._attention = ExactAttention(self._marks, group)
+        self._attention = ExactAttention(self._marks, group, is_declared=bool(owners))
         self._mode = _Interception(self._attend, Tracker(self._marks, group).run)
         self._progress = _Progress()
         self._in_call = self._running = False
@@ -161,6 +161,10 @@ class Splitter:
                 self._require_gathered(output)
         except (ConfigError, UnsupportedError) as error:
             raise type(error)(f"{error} {_OPT_OUT}") from None
+        except RuntimeError as error:
+            if self._progress.split:
+                error.add_note(f"The sequence was split over the context ranks. {_OPT_OUT}")
+            raise
         return output
 
     @contextmanager
