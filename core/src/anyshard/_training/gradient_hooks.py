@@ -66,8 +66,7 @@ class OutputHooks:
         # An unsharded engine may wait for the gradients that the main output would have brought.
         for tensor in side:
             tensor.register_hook(partial(reached, sharded))
-        if sharded:
-            double_backward.mark_outputs(tensors + side)
+        double_backward.mark_outputs(tensors + side, sharded=sharded)
         return output, tensors + side
 
     def close(self) -> None:

@@ -258,7 +258,9 @@ def test_a_gan_resumes_on_another_backend(backend, tmp_path):
     assert done == 4
 
 
-@on_ranks(hooks="wrap, publish")
+@on_ranks(
+    hooks="wrap, publish", applies=lambda backend: backend.sharded or backend.places_parameters
+)
 def test_a_step_between_forward_and_backward(backend):
     def both():
         return nn.ModuleDict({"generator": generator(), "critic": critic()})
