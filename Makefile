@@ -39,12 +39,13 @@ demo-simulated-gpu: .venv/installed
 
 test-simulated-gpu: .venv/installed-dev
 	$(SIMULATED) $(GPU_SUITE) tests/test_trainers_on_gpus.py tests/test_estimates_on_gpus.py \
-	  tests/test_context_memory.py \
+	  tests/test_context_memory.py tests/test_device_memory.py \
 	  tests/test_optimizer_classes.py::test_it_equals_one_process_on_every_engine_and_across_resumes
 
 test-simulated-gpu-slice: .venv/installed-dev
 	$(SIMULATED) $(GPU_SUITE).test_devices $(addprefix $(CONFORMANCE).test_,step step_on changing_runs background_saves) \
-	  tests/test_estimates_on_gpus.py::test_one_case_of_each_engine tests/test_context_memory.py
+	  tests/test_estimates_on_gpus.py::test_one_case_of_each_engine tests/test_context_memory.py \
+	  tests/test_device_memory.py $(CONFORMANCE).test_penalties::test_gradient_penalties_in_16_bits
 
 # It installs nothing from an index, so it takes whichever Python has torch for the GPUs.
 test-gpu:

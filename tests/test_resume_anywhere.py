@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from anyshard.testing import run_ranks
-from backend_names import BACKENDS
+from backend_names import BACKENDS, ENGINES
 from runs import Run
 
 FORMAT_1 = Path(__file__).parent / "data" / "format-1"
@@ -41,3 +41,7 @@ def test_the_committed_checkpoint_of_format_1_resumes(backend, ranks):
 def test_the_committed_checkpoint_of_format_2_resumes(backend, ranks):
     """Written by zero3 on 3 ranks into a bucket, with a score, and then downloaded."""
     run_ranks(resume_each, ranks, backend, [FORMAT_2])
+
+
+def test_a_gan_with_a_penalty_goes_from_each_engine_to_the_next(tmp_path):
+    run_ranks(relay_a_gan, 2, [*ENGINES, ENGINES[0]], tmp_path)

@@ -20,7 +20,12 @@ ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = [ROOT / "core", *sorted((ROOT / "plugins").iterdir())]
 NEEDED = ["attrs", "hypothesis", "numpy", "pluggy", "pytest", "safetensors", "xxhash"]
 RANKS = 3  # The most that any case asks for.
-CASES = ["tests/test_gpu.py", "--pyargs", "anyshard.testing.conformance"]
+CASES = [
+    "tests/test_gpu.py",
+    "tests/test_device_memory.py",
+    "--pyargs",
+    "anyshard.testing.conformance",
+]
 
 
 def main(pytest_arguments):

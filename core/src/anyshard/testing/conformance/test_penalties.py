@@ -244,10 +244,14 @@ class Gan:
 
 
 @on_ranks(hooks="wrap, gradients, shards, publish")
-def test_a_gan_resumes_on_another_backend(backend, tmp_path):
-    plain, other = Gan(None), "ddp" if anyshard.init().size > 1 else "single"
-    for name in (backend, other, backend):
-        gan = Gan(name, tmp_path)
+def test_a_gan_resumes(backend, tmp_path):
+    relay_a_gan([backend, backend], tmp_path)
+
+
+def relay_a_gan(backends, folder):
+    plain = Gan(None)
+    for name in backends:
+        gan = Gan(name, folder)
         done = gan.checkpointer.load() or 0
         for index in (done + 1, done + 2):
             gan.step(index)
@@ -255,7 +259,7 @@ def test_a_gan_resumes_on_another_backend(backend, tmp_path):
         gan.checkpointer.save(done + 2)
         for key, model in gan.models.items():
             assert_close(model.state_dict(), plain.models[key].state_dict(), f"The {key}")
-    assert done == 4
+    assert done == 2 * (len(backends) - 1)
 
 
 @on_ranks(
