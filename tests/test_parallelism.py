@@ -11,10 +11,11 @@ from torch.distributed.pipelining import (
     ScheduleInterleavedZeroBubble,
 )
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import anyshard
 from anyshard.testing import RankError, run_ranks
-from anyshard.testing.conformance import test_step_on
+from anyshard.testing.conformance import test_penalties, test_step_on
 from anyshard.testing.conformance.twin import (
     Block,
     Net,
@@ -298,3 +299,34 @@ def tensor_refusals():
 
 def test_tensor_plans_that_cannot_work_are_refused_at_wrap():
     run_ranks(tensor_refusals, 2)
+
+
+def penalty_under_a_tensor_plan():
+    with anyshard.init(tensor=2, seed=0):
+        model = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 2))
+        model = anyshard.wrap(model, "fsdp2", tensor_plan={"0": "colwise", "2": "rowwise"})
+        x = torch.ones(2, 5, requires_grad=True)
+        with pytest.raises(anyshard.UnsupportedError, match="without a tensor_plan"):
+            torch.autograd.grad(model(x).sum(), x, create_graph=True)
+
+
+def test_a_gradient_penalty_is_refused_under_tensor_parallelism():
+    run_ranks(penalty_under_a_tensor_plan, 2)
+
+
+class Attending(Net):
+    def forward(self, x):
+        heads = self.blocks(self.stem(x))[None, None].expand(1, 2, -1, -1) * self.gain
+        with sdpa_kernel(SDPBackend.MATH):  # The others have no second derivative.
+            return self.head(nn.functional.scaled_dot_product_attention(heads, heads, heads))
+
+
+def penalty_on_a_split_sequence():
+    plan = anyshard.ContextPlan(split={"x": 0}, gather={"head:output": 2})
+    with anyshard.init(context=2, seed=0):
+        for backend in ("ddp", "fsdp1", "fsdp2", "zero3"):
+            Twin(backend, Attending, loss=test_penalties.r1, context_plan=plan).train()
+
+
+def test_a_gradient_penalty_under_context_parallelism():
+    run_ranks(penalty_on_a_split_sequence, 2)

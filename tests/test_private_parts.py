@@ -60,7 +60,7 @@ def missing(backend):
             (engine._get_fsdp_state()._state_ctx, "all_states iter_forward_root"),
             (group, "post_backward reduce_grads all_reduce_grads _to_sharded wait_for_unshard"),
             (group, "_all_gather_result _module_to_pre_save_state_dict_hook_handle"),
-            (type(group), "_register_post_backward_hook"),
+            (type(group), "_register_post_backward_hook finalize_backward"),
             (group.fsdp_params[0], "_post_load_hook_handle"),
             (type(group.fsdp_params[0]), "reset_sharded_param"),
             (group.comm_ctx, "all_gather_copy_in_stream all_gather_stream"),

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from anyshard.testing import run_ranks
+from anyshard.testing.conformance.test_penalties import relay_a_gan
 from backend_names import BACKENDS, ENGINES
 from runs import Run
 

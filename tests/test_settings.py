@@ -208,3 +208,14 @@ def half_wrapped():
 
 def test_a_plain_module_in_a_joint_optimizer_is_warned_of():
     run_ranks(half_wrapped, 2)
+
+
+def closes_after_a_step():
+    twin = Twin("fsdp1", options={"use_orig_params": False})
+    twin.train(1)
+    twin.facade.close()
+    assert not any(p is not None and p.grad_fn for p in twin.inner.stem._parameters.values())
+
+
+def test_fsdp1_with_flat_parameters_closes_after_a_step():
+    run_ranks(closes_after_a_step, 2)

@@ -65,7 +65,7 @@ class Lending:
             if wholes:
                 stack.enter_context(self._on_wholes(wholes, gradients or {}))
             if bound.differs_in_step:
-                stack.enter_context(self._outdating_graphs(changing))
+                stack.enter_context(self._outdating_graphs(gradients or {}))
             if bound.widened and not bound.steps_in_batches:
                 narrow = (view for key, view in _trained(bound.widened).items() if key in changing)
                 stack.enter_context(widening.widened(bound, narrow))

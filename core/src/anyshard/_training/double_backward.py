@@ -1,8 +1,8 @@
-"""Lets a gradient through a wrapped model be differentiated again, as a gradient penalty is.
+"""Lets a gradient through a sharded model be differentiated again, as a gradient penalty is.
 
 The first pass, with `create_graph=True`, builds a graph that no engine has hooked. Two things make
-the second pass look like any other. The new graph saves copies of the gathered weights that it
-needs. And it leads back to where the first pass began, so that the engine hears of each unit.
+the second pass look like any other. The new graph saves copies of the weights that it needs. And
+it leads back to where the first pass began, so that the engine hears of each unit as usual.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
 from anyshard._shards.layouts import has_own_storage, storage_of
@@ -30,12 +31,12 @@ def mark_gathered(unit: Hashable, weights: Iterable[torch.Tensor]) -> None:
             vars(storage).setdefault(_MARK, set()).add(unit)
 
 
-def mark_outputs(outputs: Iterable[torch.Tensor], *, sharded: bool) -> None:
-    """A pass that comes to one of these enters a wrapped model."""
+def mark_outputs(outputs: Iterable[torch.Tensor]) -> None:
+    """A pass that comes to one of these enters a sharded model."""
     for output in outputs:
         node: Any = output.grad_fn
         if node is not None:
-            node.metadata[_MARK] = sharded or node.metadata.get(_MARK, False)
+            node.metadata[_MARK] = True
 
 
 def is_prepared() -> bool:
@@ -62,12 +63,12 @@ def run_backward(
     """Stands in for `run`, which is how torch's `backward` and `grad` start a pass."""
     with ExitStack() as stack:
         can_prepare = create_graph and inputs and _can_prepare(roots)
-        are_sharded = _models_entered(roots) if can_prepare else set()
-        if can_prepare and in_sharded_forward():
-            are_sharded.add(True)
-        if are_sharded:
+        nodes = _graph(roots) if can_prepare else []
+        if nodes and (in_sharded_forward() or any(_MARK in node.metadata for node in nodes)):
+            for node in nodes:
+                if isinstance(node, BackwardCFunction):
+                    node.register_hook(_nothing_from_nothing)
             gradients = tuple(map(_tied, gradients, roots))
-        if any(are_sharded):
             stack.enter_context(_saving_copies())
             # Nodes run newest first, but each thread numbers its own. Those of a GPU's thread
             # would run amid another forward's units, and not at the same point on every rank.
@@ -81,16 +82,18 @@ def _can_prepare(roots: Sequence[Any]) -> bool:
     return are_tensors and torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
 
-def _models_entered(roots: Sequence[Any]) -> set[bool]:
-    """For each, whether it is sharded."""
+def _graph(roots: Sequence[Any]) -> list[Any]:
     starts = [get_gradient_edge(root).node for root in roots if root.requires_grad]
-    return {node.metadata[_MARK] for node in nodes_before(starts) if _MARK in node.metadata}
+    return list(nodes_before(starts))
+
+
+def _nothing_from_nothing(made: tuple[Any, ...], given: tuple[Any, ...]) -> tuple[None, ...] | None:
+    """A custom Function takes None for zeros, and Adam would step what those zeros reach."""
+    return (None,) * len(made) if all(gradient is None for gradient in given) else None
 
 
 @torch.enable_grad()
 def _tied(gradient: torch.Tensor | None, root: Any) -> Any:
-    global _has_run
-    _has_run = True
     return None if gradient is None else gradient * _One.apply(root)  # type: ignore[no-untyped-call]
 
 
@@ -108,10 +111,10 @@ class _One(torch.autograd.Function):
 
 @contextmanager
 def _saving_copies() -> Iterator[None]:
-    global _passes_open
+    global _passes_open, _has_run
     pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(False) or (_pack, _unpack)
     copies: dict[Hashable, torch.Tensor] = {}
-    _passes_open += 1
+    _passes_open, _has_run = _passes_open + 1, True
     try:
         with saved_tensors_hooks(lambda tensor: pack(_apart(tensor, copies)), unpack):
             yield

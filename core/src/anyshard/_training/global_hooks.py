@@ -22,7 +22,7 @@ from anyshard._facade.session import Session
 from anyshard._patching import eager, replaced
 from anyshard._proxies.tensors import Proxy, View, plain
 from anyshard._shards.layouts import has_own_storage, parameter_like
-from anyshard._training import double_backward, loss_scale
+from anyshard._training import double_backward, gradient_checks, loss_scale
 from anyshard._training.session import TrainingSession
 from anyshard._training.step_options import StepOptions
 
@@ -101,7 +101,11 @@ def _preceded(method: str, first: Callable[..., None]) -> AbstractContextManager
 
 
 def _in_sharded_forward() -> bool:
-    return any(session.backend.sharded and session.forward.calls_open for session in _sessions)
+    """Asked as a pass with `create_graph` begins."""
+    running = [s for s in _sessions if s.backend.sharded and s.forward.calls_open]
+    if any(session.config.tensor_plan for session in running):
+        raise gradient_checks.second_derivative_refused()
+    return bool(running)
 
 
 def _names_within(module: nn.Module) -> Iterator[tuple[TrainingSession, set[str]]]:

@@ -15,14 +15,25 @@ from anyshard._training import double_backward
 from anyshard._training.loss_scale import LossScale
 
 
-def refuse_create_graph(session: Session) -> None:
+def refuse_create_graph(session: Session, has_tensor_plan: bool) -> None:
     """Called inside backward, where gradients are on only for `create_graph=True`."""
-    if session.backend.sharded and torch.is_grad_enabled() and not double_backward.is_prepared():
+    if not (session.backend.sharded and torch.is_grad_enabled()):
+        return
+    if has_tensor_plan:
+        raise second_derivative_refused()
+    if not double_backward.is_prepared():
         raise UnsupportedError(
             f"{session.backend.name} cannot keep a graph in `.grad`, or under torch.func. For a "
             "gradient penalty, call torch.autograd.grad(output, input, create_graph=True). "
             "For anything else, use an unsharded backend."
         )
+
+
+def second_derivative_refused() -> UnsupportedError:
+    return UnsupportedError(
+        "torch's tensor parallelism cannot be differentiated twice, so create_graph=True would "
+        "give wrong gradients. Wrap this model without a tensor_plan."
+    )
 
 
 def explain_freed_weight(session: Session, error: RuntimeError) -> None:

@@ -66,7 +66,8 @@ class OutputHooks:
         # An unsharded engine may wait for the gradients that the main output would have brought.
         for tensor in side:
             tensor.register_hook(partial(reached, sharded))
-        double_backward.mark_outputs(tensors + side, sharded=sharded)
+        if sharded:
+            double_backward.mark_outputs(tensors + side)
         return output, tensors + side
 
     def close(self) -> None:
@@ -175,8 +176,9 @@ class ParameterHooks:
         self.passed_over.clear()
         expects_none = double_backward.has_run()
         for name in [name for name, hooks in self._unfollowed.items() if hooks or expects_none]:
-            del self._unfollowed[name]
-            self._follow(name)
+            if self._hooked[name].requires_grad:
+                del self._unfollowed[name]
+                self._follow(name)
 
     def _run_before(self, name: str, gradient: torch.Tensor | None) -> torch.Tensor | None:
         if gradient is None:

@@ -17,7 +17,6 @@ class _Alias(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, anchor: torch.Tensor | None) -> torch.Tensor:
-        ctx.set_materialize_grads(False)
         return tensor.detach()
 
     @staticmethod

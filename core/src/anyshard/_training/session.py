@@ -228,7 +228,7 @@ class TrainingSession(Session):
 
     def _before_backward(self) -> None:
         self.require_not_summoned("Backward")
-        gradient_checks.refuse_create_graph(self)
+        gradient_checks.refuse_create_graph(self, bool(self.config.tensor_plan))
         if not self.backend.sharded:
             # A part of the model may have been called by itself.
             self._add_thawed()

@@ -464,7 +464,9 @@ def unhook(engine: nn.Module) -> None:
             state[-1].remove()
         for attribute, owner, *_ in (*flat._param_infos, *flat._shared_param_infos):
             vars(owner).pop(attribute, None)
-            if getattr(owner._parameters.get(attribute), "grad_fn", None) is not None:
+            # Asking a view for its node would raise, once a step has outdated it.
+            view = owner._parameters.get(attribute)
+            if view is not None and view.requires_grad and view._base is not None:
                 owner._parameters[attribute] = None
         flat._tensors = None if flat._tensors is None else [None] * len(flat._tensors)
 

@@ -53,6 +53,7 @@ def start(root: nn.Module, *, fill_always: bool) -> None:
         _ignore_state_dicts(group)
         group._register_post_backward_hook = partial(_mark_inputs, weakref.ref(group))
         group.post_backward = _FillThenReduce(group, fill_always)
+        group.finalize_backward = partial(_drop_prefetch_safely, weakref.ref(group))
         group.wait_for_unshard = partial(_finish_gathering, weakref.ref(group))
 
 
@@ -89,10 +90,6 @@ def _mark_inputs(reference: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     tensors = {key: value for key, value in given.items() if isinstance(value, torch.Tensor)}
     chosen = tensors if any(tensor.requires_grad for tensor in tensors.values()) else given
     _, marked = type(group)._register_post_backward_hook(group, (), chosen)
-    for key, value in marked.items():
-        if isinstance(value, torch.Tensor) and value is not given[key] and value.grad_fn:
-            # Zeros in place of no gradient would reach parameters that one process leaves alone.
-            value.grad_fn.set_materialize_grads(False)  # type: ignore[attr-defined]
     given |= {key: _in_place(given[key], value) for key, value in marked.items()}
     return tuple(given[index] for index in range(len(args))), {name: given[name] for name in kwargs}
 
@@ -109,6 +106,14 @@ def _finish_gathering(reference: Any) -> None:
     """FSDP2 keeps the tensors of its first gather, and cannot train on inference tensors."""
     with torch.inference_mode(False), torch.no_grad():
         type(reference()).wait_for_unshard(reference())
+
+
+def _drop_prefetch_safely(reference: Any) -> None:
+    """A pass that stops early leaves a prefetch, whose memory the copy-in stream will use again."""
+    group = reference()
+    if (event := getattr(group._all_gather_result, "all_gather_event", None)) is not None:
+        group.comm_ctx.all_gather_copy_in_stream.wait_event(event)
+    type(group).finalize_backward(group)
 
 
 class _FillThenReduce:

@@ -14,7 +14,6 @@ from anyshard.testing.conformance.twin import (
     assert_close,
     batch,
     built,
-    sgd,
     squared_error,
 )
 
@@ -67,16 +66,9 @@ def on_the_host(model, x, rank):
         return r1(model, x, rank)
 
 
-LOSSES = [
-    penalty_alone,
-    r1,
-    wgan_gp,
-    forwards_after_the_penalty,
-    second_derivative,
-    through_backward,
-    on_the_host,
-    squared_error,
-]
+WITH_THE_OUTPUT = [r1, wgan_gp, forwards_after_the_penalty, on_the_host, squared_error]
+# Under torch's own DDP, a loss must use every output that needs a gradient.
+WITHOUT = [penalty_alone, second_derivative, through_backward]
 
 
 @on_ranks(hooks="wrap, gradients")
@@ -94,14 +86,28 @@ LOSSES = [
 )
 def test_gradient_penalties(backend, settings):
     twin = Twin(backend, **settings)
-    for twin.loss in LOSSES:
+    losses = WITHOUT + WITH_THE_OUTPUT if twin.facade.sharded else WITH_THE_OUTPUT
+    for twin.loss in losses:
         twin.train(1)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
 
 
 @on_ranks(hooks="wrap, gradients")
 @pytest.mark.parametrize("units", [[Block], [Block, nn.Linear]], ids=["blocks", "layers"])
 def test_what_a_penalty_does_not_reach_has_no_gradient(backend, units):
-    twin = Twin(backend, optimizer=adamw, loss=penalty_alone, units=units)
+    def loss(model, x, rank):
+        return slope_of(Doubled.apply(model(x.requires_grad_())), x).square().mean()
+
+    twin = Twin(backend, optimizer=adamw, loss=loss, units=units)
     twin.backward()
     assert twin.plain.head.bias.grad is twin.plain.blocks[1].down.bias.grad is None
     twin.share_gradients()
@@ -134,7 +140,7 @@ def partly_frozen():
 @on_ranks(hooks="wrap, gradients")
 def test_a_penalty_through_frozen_weights(backend):
     twin = Twin(backend, partly_frozen)
-    for twin.loss in (penalty_alone, wgan_gp):
+    for twin.loss in (r1, wgan_gp):
         twin.train(1)
 
 
@@ -219,7 +225,10 @@ class Gan:
 
     def __init__(self, backend, folder=None):
         self.models = {"generator": built(generator), "critic": built(critic, seed=1)}
-        self.optimizers = {name: sgd(model) for name, model in self.models.items()}
+        self.optimizers = {
+            name: torch.optim.SGD(model.parameters(), 0.01, 0.5)
+            for name, model in self.models.items()
+        }
         data = anyshard.init().data
         self.ranks = [data.rank] if backend else range(data.size)
         for name in self.models if backend else ():
@@ -269,7 +278,10 @@ def test_a_step_between_forward_and_backward(backend):
     def both():
         return nn.ModuleDict({"generator": generator(), "critic": critic()})
 
-    twin = Twin(backend, both, lambda model: sgd(model.critic))
+    class Unlisted(torch.optim.SGD):
+        pass
+
+    twin = Twin(backend, both, lambda model: Unlisted(model.parameters(), 0.05))
     for model, optimizer in ((twin.plain, twin.plain_optimizer), (twin.model, twin.optimizer)):
         fake = model.generator(batch(0))
         model.critic(fake.detach()).mean().backward()
@@ -285,3 +297,17 @@ def test_a_step_between_forward_and_backward(backend):
     twin.optimizer.step()
     with pytest.raises(RuntimeError, match=r"modified by an inplace|modified inplace"):
         loss.backward()
+
+
+@on_ranks(hooks="wrap, gradients")
+def test_a_penalty_that_stops_inside_the_model_beside_frozen_whole_parameters(backend):
+    def path_length(model, x, rank):
+        seen = []
+        with model.blocks[0].register_forward_hook(lambda *call: seen.append(call[-1])):
+            score = model(x)
+        return score.square().mean() + slope_of(score, seen[0]).square().mean()
+
+    twin = Twin(backend, loss=path_length, ignore="gain")
+    for model in twin:
+        model.gain.requires_grad_(False)
+    twin.train()
