@@ -50,16 +50,16 @@ class Marks:
         """If the positions are known, the tensor must start where its storage does."""
         stride = tensor.stride(positions.dim) * positions.inner if positions.layout else 0
         stride *= tensor.element_size()
-        if (storage := storage_of(tensor)) is not None:
+        if (storage := plain_storage(tensor)) is not None:
             setattr(storage, _ATTRIBUTE, _Mark(positions, stride, self.forward))
 
     def remove(self, tensor: torch.Tensor) -> None:
-        if hasattr(storage := storage_of(tensor), _ATTRIBUTE):
+        if hasattr(storage := plain_storage(tensor), _ATTRIBUTE):
             delattr(storage, _ATTRIBUTE)
 
     def find(self, tensor: Any) -> Positions | None:
         """None if nothing split was seen to go into the tensor."""
-        mark: _Mark | None = getattr(storage_of(tensor), _ATTRIBUTE, None)
+        mark: _Mark | None = getattr(plain_storage(tensor), _ATTRIBUTE, None)
         if mark is None:
             return None
         if mark.forward != self.forward and not self.recomputing:
@@ -70,7 +70,7 @@ class Marks:
         return CUT if rest else _in_view(tensor, step, mark.positions.layout)
 
 
-def storage_of(tensor: Any) -> torch.UntypedStorage | None:
+def plain_storage(tensor: Any) -> torch.UntypedStorage | None:
     """Subclasses, sparse tensors and those of `torch.func` have none that we could follow."""
     if type(tensor) is not torch.Tensor:
         return None

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from anyshard._context_parallel import layout as layouts
-from anyshard._context_parallel.marks import LOST, POOLED, Marks, Positions, along, storage_of
+from anyshard._context_parallel.marks import LOST, POOLED, Marks, Positions, along, plain_storage
 from anyshard._errors import UnsupportedError
 
 Found = list[tuple[torch.Tensor, Positions]]
@@ -57,8 +57,8 @@ class Tracker:
                 self._mark_written(target, known if is_elementwise else [], unknown)
             return result
         for output in _tensors([result]):
-            storage = storage_of(output)
-            if any(storage is storage_of(tensor) for tensor in given):
+            storage = plain_storage(output)
+            if any(storage is plain_storage(tensor) for tensor in given):
                 continue
             if name in _CONCATENATING:
                 dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
@@ -88,7 +88,7 @@ class Tracker:
         return value
 
     def _mark_written(self, target: torch.Tensor, known: Found, unknown: Positions) -> None:
-        storage = storage_of(target)
+        storage = plain_storage(target)
         if storage is None or self._marks.find(target) is not None:
             return
         fills_it = target.nbytes == storage.nbytes()
