@@ -1,7 +1,5 @@
 """Interleaved timing on ranks, and the figures that come of it."""
 
-import ctypes
-import platform
 import statistics
 import time
 from typing import NamedTuple
@@ -35,17 +33,6 @@ class Figure(NamedTuple):
     @property
     def met(self):
         return self.target is None or self.median <= self.target
-
-
-def keep_freed_memory():
-    """Make glibc reuse large blocks, as torch does on a GPU.
-
-    Otherwise page faults are half of a step on the CPU, and their cost varies more than ours.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for setting, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def interleaved(contenders, rounds, *, warmup=1, before=None, after=None):

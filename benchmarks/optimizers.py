@@ -4,7 +4,7 @@ import torch
 
 import anyshard
 import workloads
-from measuring import Figure, compared, interleaved, keep_freed_memory
+from measuring import Figure, compared, interleaved
 
 
 def llama(device):
@@ -23,7 +23,6 @@ def state_bytes(optimizer):
 
 
 def muon_step(backend):
-    keep_freed_memory()
     device = anyshard.init().device
     ours = anyshard.wrap(llama(device), backend)
     bare = torch.nn.parallel.DistributedDataParallel(llama(device).to(device))

@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import multiprocessing
 import os
 import sys
 import tempfile
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -32,24 +34,39 @@ def launch(*what, ranks=2, device=DEVICE):
     )[0]
 
 
+def launch_keeping_freed_memory(*what):
+    """Make glibc reuse large blocks, as torch does on a GPU, or page faults are half of a step.
+
+    It takes a new process: threads that are older than the setting keep arenas of their own,
+    and then only the contender that uses their process group pays for the faults.
+    """
+    settings = {"arena_max": 1, "mmap_max": 0, "trim_threshold": sys.maxsize}
+    tunables = ":".join(f"glibc.malloc.{name}={value}" for name, value in settings.items())
+    with (
+        mock.patch.dict(os.environ, GLIBC_TUNABLES=tunables),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
+    ):
+        return process.submit(launch, *what).result()
+
+
 def steps(folder):
     for backend in ENGINES:
-        yield from launch("steps", "step", backend, True)
+        yield from launch_keeping_freed_memory("steps", "step", backend, True)
 
 
 def tiny(folder):
     for backend in ENGINES:
-        yield from launch("steps", "step", backend, False)
+        yield from launch_keeping_freed_memory("steps", "step", backend, False)
 
 
 def optimizers(folder):
     for backend in ENGINES:
-        yield from launch("optimizers", "muon_step", backend)
+        yield from launch_keeping_freed_memory("optimizers", "muon_step", backend)
 
 
 def trainer(folder):
     for backend in ENGINES:
-        yield from launch("trainer", "step", backend, folder)
+        yield from launch_keeping_freed_memory("trainer", "step", backend, folder)
 
 
 def files(folder):

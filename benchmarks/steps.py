@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 import anyshard
 import workloads
 from anyshard.testing._collectives import counted
-from measuring import compared, interleaved, keep_freed_memory
+from measuring import compared, interleaved
 
 ROUNDS, TURNS = 7, 4
 
@@ -20,7 +20,6 @@ def count(call):
 
 
 def step(backend, is_llama):
-    keep_freed_memory()
     build = workloads.llama if is_llama else workloads.tiny
     loops = {
         "anyshard": workloads.ours(build(), backend, is_llama),

@@ -10,7 +10,7 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 
 import workloads
 from anyshard.integrations.transformers import adapt
-from measuring import compared, interleaved, keep_freed_memory
+from measuring import compared, interleaved
 
 ROUNDS, WARMUP = 30, 4
 SINGLETONS = (AcceleratorState, GradientState, PartialState)
@@ -81,7 +81,6 @@ def step(backend, folder):
     # On the CPU, the stock Trainer either refuses FSDP or runs DDP in its place.
     if backend.startswith("fsdp") and not torch.cuda.is_available():
         return []
-    keep_freed_memory()
     loops = {
         "anyshard": Stepwise(adapt(transformers.Trainer, backend), folder),
         "stock Trainer": Stepwise(transformers.Trainer, folder, **stock_arguments(backend)),
